@@ -1,0 +1,3 @@
+from autobs.launch.main import main
+
+main()

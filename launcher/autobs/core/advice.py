@@ -1,0 +1,154 @@
+"""What the user should know about a choice: warnings, which call for action, and notes."""
+
+import math
+from collections.abc import Iterator
+
+from autobs.core.choice import Choice
+from autobs.core.options import Goal
+from autobs.core.scaling import LrScaling
+from autobs.core.script import names
+from autobs.core.script.evidence import listing
+from autobs.core.script.model import UNKNOWN_LENGTH_BOUND, Script
+from autobs.core.script.rates import Case
+from autobs.core.units import count
+
+# docs/goals.md has the measurements behind these.
+FEW_STEPS = 20
+LARGE_GROWTH = 16
+
+
+def steps_per_epoch(script: Script, choice: Choice) -> int | None:
+    if not script.epoch_samples:
+        return None
+    rounding = math.floor if script.loader and script.loader.drop_last else math.ceil
+    return math.ceil(rounding(script.epoch_samples / choice.batch_size) / (choice.grad_accum or 1))
+
+
+def rate_note(script: Script, choice: Choice) -> str:
+    """Which case applied to the learning rate."""
+    rate, rule = script.rate, script.options.lr_scaling
+    if script.accumulation.fixed_total:
+        return "left: the script fixes its global batch"
+    if script.total:
+        return "left: the global batch is held"
+    if choice.batch_size == script.default:
+        return "unchanged"
+    if rule is LrScaling.NONE:
+        return "left: --lr-scaling none"
+    if rate.settings:
+        return f"{listing(rate.settings)} scaled by {choice.lr_scale:.3g}, {rule} rule"
+    return {
+        Case.BY_SCRIPT: "left: the script scales it by the batch size itself",
+        Case.FROM_VARIABLES: "left: the script scales it from the ADAPTIVE_* variables",
+    }.get(rate.case, "not scaled: no setting reaches the optimizer")
+
+
+def warnings(script: Script, choice: Choice) -> tuple[str, ...]:
+    from_trials = (note for trial in script.evidence.trials for note in trial.notes)
+    found = (
+        *_growth(script, choice),
+        *_rate(script, choice),
+        *_budgets(script, choice),
+        *_gaps(script, choice),
+    )
+    return tuple(dict.fromkeys((*found, *from_trials)))
+
+
+def notes(script: Script, choice: Choice) -> tuple[str, ...]:
+    return tuple(_notes(script, choice))
+
+
+def _growth(script: Script, choice: Choice) -> Iterator[str]:
+    size, default, steps = choice.batch_size, script.default, steps_per_epoch(script, choice)
+    if script.total:
+        return
+    if steps is not None and steps < FEW_STEPS and script.epoch_samples:
+        safe = max(script.epoch_samples // (FEW_STEPS * (choice.grad_accum or 1)), 1)
+        yield (
+            f"an epoch has only {count(steps, 'step')}, so the run may train worse; "
+            f"--max-batch-size {safe} leaves more"
+        )
+    if size > default * LARGE_GROWTH:
+        yield (
+            f"the batch grew {size / default:.3g} times, so the run may train worse; "
+            f"--max-batch-size {default * LARGE_GROWTH} holds it to {LARGE_GROWTH} times"
+        )
+
+
+def _rate(script: Script, choice: Choice) -> Iterator[str]:
+    rate, trial = script.rate, script.passed(choice.batch_size)
+    if script.total and trial and trial.ranks == script.evidence.trial_ranks:
+        pairs = zip(script.evidence.first.rates, trial.report.rates, strict=False)
+        if not all(math.isclose(old, new, rel_tol=1e-5) for old, new in pairs):
+            yield "the script changes its learning rate with the batch size, though the global batch is held"
+    if choice.lr_scale == 1:
+        return
+    if rate.case is Case.PARTLY_SCALED:
+        yield "the rate of some parameter groups cannot be set and is unscaled; name it with --lr-arg NAME"
+    elif rate.case is Case.STUCK or (rate.case is Case.UNPROVEN and not rate.settings):
+        yield (
+            "the learning rate is unscaled, because no setting reaches the optimizer; "
+            "name one with --lr-arg NAME, or call autobs.lr(default) in the script"
+        )
+    elif rate.case is Case.UNPROVEN:
+        yield f"no trial could confirm that {listing(rate.settings)} reaches the optimizer"
+
+
+def _budgets(script: Script, choice: Choice) -> Iterator[str]:
+    growth = choice.batch_size / script.default
+    if script.total or growth == 1:
+        return
+    budgets = [
+        f"{setting.name}={max(round(setting.value / growth), 1)} (now {setting.value})"
+        for setting in script.evidence.settings
+        if isinstance(setting.value, int)
+        and setting.value > 0
+        and setting.is_like(names.STEP_BUDGET)
+        and not setting.is_like(names.NOT_A_BUDGET)
+    ]
+    if budgets:
+        yield (
+            f"budgets counted in steps now cover {growth:.3g} times the samples; "
+            f"to keep the number of samples, use {', '.join(budgets)}"
+        )
+
+
+def _gaps(script: Script, choice: Choice) -> Iterator[str]:
+    trial = script.passed(choice.batch_size)
+    for edit in script.lowering.edits:
+        yield f"evaluation did not fit, so {edit.setting.name} was lowered from {edit.setting.value} to {edit.value}"
+    adjustable = script.accumulation.can_be_set or script.accumulation.fixed_total
+    if script.options.keeps_global_batch and not adjustable:
+        yield "the script has no accumulation setting, so only one size keeps the global batch; see --accum-arg"
+    if trial is None:
+        yield f"batch size {choice.batch_size} is pinned, but it did not pass its trial"
+        return
+    if script.size_seen(trial) is None and choice.batch_size != script.default:
+        yield "the script has no DataLoader or nn.Module, so no trial could check that the size took effect"
+    if not trial.report.evaluated and trial.report.datasets > 1:
+        yield "no trial reached the script's evaluation, so its memory is untested; leave room with --margin"
+    if (scan := trial.report.scan) and scan.seen != scan.total:
+        seen = f"only {scan.seen:,} of {scan.total:,} were measured" if scan.total else "cannot be scanned"
+        yield f"samples differ in size and {seen}, so a larger batch may come; leave room with --margin"
+
+
+def _notes(script: Script, choice: Choice) -> Iterator[str]:
+    trial, options, setting = script.passed(choice.batch_size), script.options, script.batch.setting
+    if setting and script.batch.factor != 1:
+        what = (
+            "the total over ranks" if script.batch.factor == script.evidence.world_size else "another count"
+        )
+        yield f"{setting.name} takes {what}, so it gets {choice.batch_size * script.batch.factor}"
+    if not script.dataset_size and min(script.bounds.values()) == UNKNOWN_LENGTH_BOUND:
+        yield (
+            f"the dataset's length is unknown, so the search stops at {UNKNOWN_LENGTH_BOUND}; "
+            "see --dataset-size and --max-batch-size"
+        )
+    if trial is None:
+        return
+    if not trial.report.evaluated and trial.report.datasets <= 1:
+        yield "the trials never reached an evaluation"
+    if (scan := trial.report.scan) and scan.seen == scan.total:
+        yield f"samples differ in size: all {scan.seen:,} were measured, and the trials ran the largest"
+    if options.goal is Goal.FASTEST and not trial.report.step_seconds:
+        yield "the script ended before its steps could be timed"

@@ -1,0 +1,102 @@
+"""Reading and rewriting a script's arguments, in whatever style they were typed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autobs.core.units import format_number, parse_number
+
+BATCH_TEMPLATE, LR_TEMPLATE, ACCUM_TEMPLATE = TEMPLATES = ("{batch_size}", "{lr}", "{accum}")
+_NAME = r"-{0,2}[^\W\d][\w.\-/@]*"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A number that a script takes from its command line."""
+
+    name: str  # As it is typed: `--batch-size`, `data.batch_size`, or one of the templates.
+    value: int | float | None = None
+    aliases: tuple[str, ...] = ()
+    before: str | None = None  # When it was not typed, it goes before this word, else at the end.
+    label: str = ""  # What the script calls it, such as argparse's `dest`.
+
+    def __post_init__(self) -> None:
+        # Names arrive in plan files and from other nodes, and must never carry more than a name.
+        if not all(is_name(name) for name in self.names):
+            raise ValueError(f"{' or '.join(self.names)!r} is not the name of a setting")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    def is_like(self, pattern: str) -> bool:
+        return any(re.search(pattern, words(name)) for name in (*self.names, self.label))
+
+
+def is_name(text: str) -> bool:
+    return text in TEMPLATES or re.fullmatch(_NAME, text) is not None
+
+
+def words(name: str) -> str:
+    """`--data.batchSize` is `data batch size`."""
+    return " ".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+@dataclass(frozen=True)
+class _Occurrence:
+    name: str
+    index: int  # Of the word that holds the value.
+    prefix: str  # What that word has before the value.
+
+
+def _occurrences(args: Sequence[str]) -> Iterator[_Occurrence]:
+    for index, word in enumerate(args):
+        following = args[index + 1] if index + 1 < len(args) else "--"
+        if joined := re.match(rf"\+{{0,2}}({_NAME})=", word):  # Hydra adds keys with + and ++.
+            yield _Occurrence(joined[1], index, joined[0])
+        elif short := re.fullmatch(r"(-[A-Za-z])\.?\d.*", word):
+            yield _Occurrence(short[1], index, short[1])
+        elif re.fullmatch(_NAME, word) and (word[0] == "-" or "." in word.strip(".")):
+            # A dotted key without dashes is yacs's style, unless it is a file's name.
+            if parse_number(following) is not None or (word[0] == "-" and following[:1] != "-"):
+                yield _Occurrence(word, index + 1, "")
+
+
+def typed_settings(args: Sequence[str]) -> tuple[Setting, ...]:
+    """Every number that was typed with a name. When a name is repeated, the last value counts."""
+    values = {each.name: parse_number(args[each.index][len(each.prefix) :]) for each in _occurrences(args)}
+    return tuple(Setting(name, value) for name, value in values.items() if value is not None)
+
+
+def has_template(args: Sequence[str], template: str) -> bool:
+    return any(re.search(_template_pattern(template), word) for word in args)
+
+
+def rewrite(args: Sequence[str], setting: Setting, value: int | float) -> tuple[str, ...]:
+    text = format_number(value)
+    if setting.name in TEMPLATES:
+        return tuple(re.sub(_template_pattern(setting.name), text, word) for word in args)
+    typed = {each.index: each.prefix for each in _occurrences(args) if each.name in setting.names}
+    if typed:
+        return tuple(typed[index] + text if index in typed else word for index, word in enumerate(args))
+    # The joined form suits more parsers, but one dash often does not take it.
+    added = (setting.name, text) if re.match(r"-\w", setting.name) else (f"{setting.name}={text}",)
+    place = args.index(setting.before) if setting.before in args else len(args)
+    return (*args[:place], *added, *args[place:])
+
+
+def _template_pattern(template: str) -> str:
+    return rf"(?<!\$){re.escape(template)}"  # ${...} belongs to Hydra or torchrun.
+
+
+def setting_named(name: str, known: Sequence[Setting], args: Sequence[str]) -> Setting:
+    """The setting that an option such as --batch-arg means, also one that no known parser has."""
+    bare = name.rstrip("=")
+    for spell in (str, words):
+        for setting in known:
+            if spell(bare) in map(spell, (*setting.names, setting.label)):
+                return setting
+    takes_keys = name.endswith("=") or any(re.match(r"\+*\w[\w.]*=", word) for word in args)
+    if bare.startswith("-") or takes_keys:
+        return Setting(bare)
+    return Setting(f"-{bare}" if len(bare) == 1 else f"--{bare}")

@@ -1,0 +1,51 @@
+"""The numbers that one run of the script gets, and how they reach it."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autobs.core import variables
+from autobs.core.arguments import TEMPLATES, Setting, rewrite
+from autobs.core.units import format_number
+
+
+class Role(enum.StrEnum):
+    BATCH = "batch_size"
+    LR = "lr"
+    ACCUM = "grad_accum"
+    EVAL = "eval_batch_size"
+
+
+@dataclass(frozen=True)
+class Edit:
+    role: Role
+    setting: Setting
+    value: int | float
+
+
+@dataclass(frozen=True)
+class Choice:
+    batch_size: int
+    grad_accum: int | None = None  # None until a trial has shown it.
+    lr_scale: float = 1.0
+    lr: float | None = None
+    edits: tuple[Edit, ...] = ()
+
+    def edits_of(self, role: Role) -> tuple[Edit, ...]:
+        return tuple(edit for edit in self.edits if edit.role is role)
+
+    def apply(self, args: Sequence[str]) -> tuple[str, ...]:
+        for edit in self.edits:
+            if edit.value != edit.setting.value or edit.setting.name in TEMPLATES:
+                args = rewrite(args, edit.setting, edit.value)
+        return tuple(args)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        values = {
+            variables.BATCH_SIZE: self.batch_size,
+            variables.LR_SCALE: self.lr_scale,
+            variables.ACCUM: self.grad_accum,
+            variables.LR: self.lr,
+        }
+        return {name: format_number(value) for name, value in values.items() if value is not None}

@@ -1,0 +1,96 @@
+"""The one definition of "out of memory"."""
+
+import enum
+import re
+from collections.abc import Iterator
+
+from autobs.core.units import parse_bytes
+
+
+class Cause(enum.StrEnum):
+    MEMORY = "memory"
+    SIZE_LIMIT = "size limit"  # A kernel's index or grid limit, which a smaller batch avoids too.
+    AMBIGUOUS = "ambiguous"  # Too large only if a smaller size passes.
+    OTHER = "other"
+
+    @property
+    def too_large(self) -> bool:
+        return self in (Cause.MEMORY, Cause.SIZE_LIMIT)
+
+
+# The first row that matches decides.
+_SIGNS = {
+    Cause.OTHER: [r"more than 1EB", r"OutOfResources", r"out of resource: "],
+    Cause.MEMORY: [
+        r"\b(OutOf|_Array)?MemoryError\b",
+        r"\b(CUDA|HIP|XPU|MPS backend) out of memory",
+        r"\b(CUDA|HIP)( driver| runtime)? error.{0,20}out of memory",
+        r"Triton Error \[\w+\]: .{0,20}out of memory",
+        r"(Cuda|HIP) failure.{0,10}out of memory|Failed to CUDA (host )?c?alloc",
+        r"(cuda|hip)Error(MemoryAllocation|OutOfMemory)|CUDA_ERROR_OUT_OF_MEMORY",
+        r"OUT_OF_(DEVICE|HOST)_MEMORY|CUDNN_STATUS_\w*ALLOC\w*_FAILED",
+        r"DefaultCPUAllocator: (can't allocate|not enough) memory",
+        r"std::bad_alloc|Cannot allocate memory",
+        r"DataLoader worker .* Bus error|insufficient shared memory",
+        r"(unable to (write to file|allocate shared memory)|/dev/shm).*No space left on device",
+    ],
+    Cause.SIZE_LIMIT: [
+        r"canUse32BitIndexMath|32-bit index|32BitIndex",
+        r"(less than|fit into|exceeds?) INT_MAX",
+        r"invalid configuration argument",
+        r"batch size exceeds \(?65535",
+    ],
+    Cause.AMBIGUOUS: [
+        r"CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)",
+        r"CUDNN_STATUS_(NOT_SUPPORTED|NOT_INITIALIZED|INTERNAL_ERROR)",
+        r"[Uu]nable to find (an engine|a valid cuDNN algorithm)",
+        r"NVML_SUCCESS == .* INTERNAL ASSERT FAILED",
+        r"DataLoader worker .*(signal: Killed|exited unexpectedly)",
+        r"killed by SIG(KILL|BUS|SEGV|ABRT)",
+        # How native libraries fail under a cap on host memory.
+        r"could not (create|execute) a primitive|failed to map segment|Memory allocation (still )?failed",
+        r"can't start new thread|Thread creation failed",
+    ],
+}
+
+
+def classify_text(text: str) -> Cause:
+    matches = (cause for cause, signs in _SIGNS.items() if any(re.search(sign, text) for sign in signs))
+    return next(matches, Cause.OTHER)
+
+
+def classify(error: BaseException) -> Cause:
+    """Frameworks wrap errors, so the whole chain counts and the most certain link decides."""
+    causes = {classify_text(_describe(link)) for link in chain(error)}
+    return next(cause for cause in Cause if cause in causes)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error`, or one that it wraps, certainly means that the batch was too large."""
+    return classify(error).too_large
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    seen, waiting = set(), [error]
+    while waiting:
+        link = waiting.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            waiting += filter(None, (link.__cause__, link.__context__))
+            if isinstance(link, BaseExceptionGroup):
+                waiting += link.exceptions
+
+
+def _describe(error: BaseException) -> str:
+    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+    try:
+        return f"{kinds}: {error}"
+    except Exception:  # A broken __str__ must not hide the error itself.
+        return kinds
+
+
+def requested_bytes(text: str) -> int:
+    """The size of the allocation that an error says has failed, or 0."""
+    match = re.search(r"(?i)(?:tried|unable) to allocate (\d+\.?\d* ?(?:[KMGT]iB)?)", text)
+    return parse_bytes(match[1]) if match else 0

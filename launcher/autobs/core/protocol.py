@@ -1,0 +1,146 @@
+"""What the launcher and the processes of a trial tell each other, as JSON."""
+
+import enum
+from dataclasses import dataclass, field
+
+from autobs.core.arguments import Setting
+from autobs.core.oom import Cause
+
+# Inside a trial's folder.
+REPORTS_FILE = "reports"  # Lines of {"rank": ..., changed fields of its Report}, in the order they happened.
+FILES_FOLDER = "files"
+TEMP_FOLDER = "tmp"
+
+
+def output_file(rank: int) -> str:
+    return f"rank{rank}.log"
+
+
+def stack_file(rank: int) -> str:
+    return f"rank{rank}.stack"
+
+
+@dataclass(frozen=True)
+class Card:
+    kind: str
+    name: str
+    uuid: str
+    total_bytes: int
+    used_bytes: int | None  # By other processes, before any trial.
+
+
+@dataclass(frozen=True)
+class Program:
+    """What stays the same in every trial."""
+
+    script: str
+    is_module: bool
+    variables: dict[str, str]
+    varying: tuple[str, ...]  # Variables that differ between ranks or trials.
+    keep: tuple[str, ...]
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Limits:
+    host_bytes: int  # This rank's share of the machine.
+    shm_bytes: int
+    memory_limit: int | None = None
+    margin: float | None = None
+    cards: tuple[Card, ...] = ()
+
+
+@dataclass(frozen=True)
+class Depth:
+    """How far a trial goes."""
+
+    steps: int
+    timed_steps: int = 0
+    seek_evaluation: bool = True
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: str
+    args: tuple[str, ...]
+    ranks: tuple[dict[str, str], ...]  # The variables of each local rank.
+    limits: Limits
+    depth: Depth
+
+
+class Stage(enum.StrEnum):
+    STARTING = "starting"
+    TRAINING = "training"
+    EVALUATING = "evaluating"
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    summary: str
+    traceback: str = ""
+    hint: str = ""
+    wanted_bytes: int = 0  # What was in use, plus the allocation that failed.
+
+
+@dataclass(frozen=True)
+class Memory:
+    device: str
+    peak_bytes: int
+    resting_bytes: int  # What stays between steps: weights, optimizer state, the interpreter.
+    limit_bytes: int
+    budget_bytes: int  # The limit less the margin.
+
+    @property
+    def load(self) -> float:
+        return self.peak_bytes / max(self.budget_bytes, 1)
+
+
+@dataclass(frozen=True)
+class Loader:
+    batch_size: int
+    dataset_size: int | None
+    epoch_samples: int | None  # On this rank.
+    drop_last: bool
+
+
+@dataclass(frozen=True)
+class Scan:
+    """How much of a dataset of unequal samples was searched for its largest."""
+
+    seen: int
+    total: int | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that one rank has seen so far."""
+
+    pid: int = 0
+    stage: Stage = Stage.STARTING
+    steps: int = 0
+
+    settings: tuple[Setting, ...] = ()
+    options: tuple[str, ...] = ()  # Every option that the script's parsers define.
+    variables_read: tuple[str, ...] = ()
+    loader: Loader | None = None
+    datasets: int = 0  # That were given to a loader.
+    input_extents: tuple[int, ...] = ()  # The shapes of the model's first inputs, end to end.
+    grad_accum: int | None = None
+    optimizer: str = ""
+    rates: tuple[float, ...] = ()  # Of each parameter group, as it was built.
+    resumed: bool = False
+
+    memory: Memory | None = None
+    step_seconds: tuple[float, ...] = ()
+    eval_batch_size: int | None = None
+    evaluated: bool = False
+    scan: Scan | None = None
+
+    settled: bool = False  # Training fits. Only evaluation can still fail the trial.
+    done: bool = False
+    failure: Failure | None = None
+    exit_status: int | None = None
+
+    imports: tuple[str, ...] = field(default=(), repr=False)
+    stale_import: bool = False  # The script set a variable that an early import had already read.

@@ -1,0 +1,24 @@
+"""The arithmetic of learning rates and accumulation."""
+
+import enum
+import math
+
+
+class LrScaling(enum.StrEnum):
+    SQRT = "sqrt"
+    LINEAR = "linear"
+    NONE = "none"
+
+    def factor(self, size: int, default: int) -> float:
+        growth = size / default
+        return {"sqrt": math.sqrt(growth), "linear": growth, "none": 1.0}[self]
+
+
+def accumulation_for(total: int, size: int) -> int:
+    """The batches of `size` that make one optimizer step of at least `total` samples."""
+    return -(-total // size)
+
+
+def divisors(number: int) -> tuple[int, ...]:
+    small = [part for part in range(1, math.isqrt(number) + 1) if number % part == 0]
+    return tuple(sorted({*small, *(number // part for part in small)}))

@@ -1,0 +1,1 @@
+"""What the trials say about a script. Each module answers one question from the same evidence."""

@@ -1,0 +1,102 @@
+"""The search for the largest size that fits: a pure function of the results so far.
+
+It keeps a bisection bracket, and inside the bracket it jumps to where a line through the measured
+memory meets the budget.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autobs.core.sizes import Sizes
+
+WORTHWHILE_GAIN = 0.03
+TARGET_LOAD = 0.985  # Allocators cannot fill their last blocks.
+FRAGMENTED_LOAD = 0.8  # A failure above this predicted load does not discredit the line.
+FREE_PREDICTIONS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    size: int
+    fits: bool
+    load: float | None = None  # Peak memory as a share of the budget.
+    resting_load: float = 0.0  # The part of it that stays between steps.
+    step_seconds: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Guess:
+    """The answer of an earlier search, with its load if memory is what ended that search."""
+
+    size: int
+    load: float | None = None
+
+
+def largest_fit(results: Sequence[Result], sizes: Sizes) -> int | None:
+    """A pass above a failure is luck, so only sizes under every failure count."""
+    ceiling = _smallest_failure(results)
+    return max((r.size for r in results if r.fits and r.size < ceiling and r.size in sizes), default=None)
+
+
+def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = None) -> int | None:
+    """The size to try next, or None when `largest_fit` is the answer."""
+    best, ceiling = largest_fit(results, sizes), _smallest_failure(results)
+    low, high = sizes.above(best or 0), sizes.at_most(ceiling - 1)
+    if low is None or high is None or low > high:
+        return None
+    if guess and low <= guess.size <= high and guess.size in sizes:
+        return guess.size
+    if best and ceiling < math.inf and high <= best * (1 + WORTHWHILE_GAIN):
+        return None
+
+    measured = sorted((r for r in results if r.load and r.fits and r.size < ceiling), key=lambda r: r.size)
+    if guess and measured and best == guess.size and _repeats(measured[-1], guess):
+        return None
+    middle = math.sqrt(low * (high + 1))
+    aim = middle if ceiling < math.inf else high
+    if measured:
+        predicted, is_line = _predict(measured)
+        if best and is_line and predicted < min(high, max(low, best * (1 + WORTHWHILE_GAIN))):
+            return None
+        if not _may_predict(results, sizes, low, high):
+            aim = middle if high > low * (1 + WORTHWHILE_GAIN) else high
+        elif predicted * (1 + WORTHWHILE_GAIN) < ceiling:
+            aim = predicted
+        elif ceiling > predicted * FRAGMENTED_LOAD:
+            misses = sum(not r.fits and r.size < predicted * 1.1 for r in results)
+            aim = max(middle, math.ceil(ceiling / (1 + WORTHWHILE_GAIN * max(1, misses))))
+    return sizes.at_most(min(max(aim, low), high))
+
+
+def _smallest_failure(results: Sequence[Result]) -> float:
+    return min((r.size for r in results if not r.fits), default=math.inf)
+
+
+def _repeats(result: Result, guess: Guess) -> bool:
+    """The same size fills the memory as it did before, so the rest of the search would repeat too."""
+    load, earlier = result.load or 0, guess.load or 0
+    return earlier > FRAGMENTED_LOAD and load > earlier - WORTHWHILE_GAIN / 2
+
+
+def _predict(measured: Sequence[Result]) -> tuple[float, bool]:
+    """The size that fills the budget, and whether a line through two sizes says so."""
+    last = measured[-1]
+    load = last.load or 0
+    room = TARGET_LOAD - load
+    # All that a step adds, per sample. Some of it is constant, so the true slope is no steeper.
+    steepest = max(load - last.resting_load, 1e-9) / last.size
+    earlier = [r for r in measured if r.size <= last.size * 0.9]  # Nearer sizes measure only noise.
+    if not earlier:
+        return max(last.size + room / steepest, last.size * 1.12, last.size + 1), False
+    slope = (load - (earlier[-1].load or 0)) / (last.size - earlier[-1].size)
+    if slope < steepest / 4:  # Flat: the optimizer step still sets the peak, and a kink lies ahead.
+        return max(last.size + room / max(slope, steepest / 16), last.size * 2), False
+    return last.size + room / min(slope, steepest), True
+
+
+def _may_predict(results: Sequence[Result], sizes: Sizes, low: int, high: int) -> bool:
+    """Each halving of the bracket earns two trials, which bounds the cost at twice plain bisection."""
+    whole = math.log(max(sizes.high, high) + 1) - math.log(min(sizes.low, low))
+    halvings = math.log2(whole / math.log((high + 1) / low))
+    return len(results) <= FREE_PREDICTIONS + 2 * halvings

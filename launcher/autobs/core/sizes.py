@@ -1,0 +1,37 @@
+"""The batch sizes that a search may choose from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sizes:
+    low: int
+    high: int
+    multiple: int = 1
+    only: tuple[int, ...] | None = None  # In rising order.
+    excluded: frozenset[int] = frozenset()
+    epoch_samples: int | None = None  # On one rank. A last batch of one sample breaks BatchNorm.
+    default: int | None = None  # The user's own size, which no other field rules out.
+
+    def __contains__(self, size: int) -> bool:
+        return size == self.default or (
+            self.low <= size <= self.high
+            and size % self.multiple == 0
+            and (self.only is None or size in self.only)
+            and size not in self.excluded
+            and (self.epoch_samples is None or self.epoch_samples % size != 1)
+        )
+
+    def at_most(self, size: float) -> int | None:
+        start = int(min(size, self.high)) // self.multiple * self.multiple
+        falling = range(start, self.low - 1, -self.multiple) if self.only is None else reversed(self.only)
+        return self._first(each for each in falling if each <= size)
+
+    def above(self, size: int) -> int | None:
+        start = (max(size, self.low - 1) // self.multiple + 1) * self.multiple
+        rising = range(start, self.high + 1, self.multiple) if self.only is None else self.only
+        return self._first(each for each in rising if each > size)
+
+    def _first(self, candidates: Iterable[int]) -> int | None:
+        return next((size for size in candidates if size in self), None)

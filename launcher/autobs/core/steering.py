@@ -1,0 +1,77 @@
+"""What to try next and what to launch: each goal is a small policy over the same trials."""
+
+from autobs.core import speed
+from autobs.core.choice import Choice, Role
+from autobs.core.errors import LaunchError
+from autobs.core.failures import nothing_fits
+from autobs.core.options import Goal
+from autobs.core.scaling import divisors
+from autobs.core.script.model import Script
+from autobs.core.search import Guess, largest_fit, next_size
+from autobs.core.trial import Verdict
+
+
+def next_choice(script: Script, guess: Guess | None = None) -> Choice | None:
+    """The next trial, or None when `best_size` is the answer."""
+    _check_accumulation(script)
+    if size := _size_to_understand(script) or _size_for_goal(script, guess):
+        return script.choice(size)
+    # The best size may have run before the trials had shown how to set the rate.
+    size = best_size(script)
+    choice = script.choice(size)
+    ran = [trial.choice or Choice(size) for each, trial in script.tried if each == size and trial.fits]
+    return None if _changes(choice) in map(_changes, ran) else choice
+
+
+def best_size(script: Script) -> int:
+    pick = speed.fastest if script.options.goal is Goal.FASTEST else largest_fit
+    size = pick(script.results, script.sizes)
+    if size is None:
+        raise nothing_fits(script)
+    return size
+
+
+def _changes(choice: Choice) -> tuple[float, set[tuple[str, float]]]:
+    changed = [e for e in choice.edits if e.value != e.setting.value and e.role is not Role.BATCH]
+    return round(choice.lr_scale, 6), {(edit.setting.name, round(edit.value, 12)) for edit in changed}
+
+
+def _size_to_understand(script: Script) -> int | None:
+    """A size that answers a question which the search depends on."""
+    sizes, tried = script.sizes, [size for size, _ in script.tried]
+    last_size, last = script.tried[-1]
+    if last in script.lowering.excused:
+        return last_size
+    if (rounded := script.size_seen(last)) and rounded not in tried and rounded in sizes:
+        return rounded
+    passed = any(result.fits for result in script.results)
+    if not passed and last.verdict in (Verdict.AMBIGUOUS, Verdict.TIMEOUT):
+        # If the smallest size fails as well, it is not the size's fault.
+        return smallest if (smallest := sizes.above(0)) and smallest < last_size else None
+    if script.accumulation.may_be_derived and (script.total or _size_for_goal(script, None)):
+        # A script that derives its steps from a global batch takes these without rounding.
+        smaller = [size for size in divisors(script.default) if size <= min(tried) / 2]
+        larger = divisors(script.accumulation.steps or 1)[1:] if script.default == 1 else ()
+        return next((size for size in (*smaller[-1:], *larger[:1]) if size not in tried), None)
+    return None
+
+
+def _size_for_goal(script: Script, guess: Guess | None) -> int | None:
+    if script.options.goal is Goal.FASTEST:
+        return speed.next_doubling(script.results, script.sizes, script.default)
+    return next_size(script.results, script.sizes, guess)
+
+
+def _check_accumulation(script: Script) -> None:
+    if not (script.options.keeps_global_batch and script.accumulation.can_be_set):
+        return
+    for size, trial in script.tried:
+        seen, asked = trial.report.grad_accum, trial.choice and trial.choice.grad_accum
+        whole_epoch = seen and script.epoch_samples and size * seen >= script.epoch_samples
+        if seen and asked and seen != asked and trial.fits and not whole_epoch:
+            setting = script.accumulation.setting
+            raise LaunchError(
+                f"{setting.name if setting else 'the variable'} did not set the accumulation: "
+                f"a step had {seen} batches instead of {asked}",
+                "name the setting with --accum-arg NAME",
+            )

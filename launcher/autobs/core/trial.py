@@ -1,0 +1,82 @@
+"""One run of the script, and how it ended."""
+
+import enum
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from autobs.core.choice import Choice
+from autobs.core.oom import Cause
+from autobs.core.protocol import Failure, Report, Scan
+
+
+class Verdict(enum.StrEnum):
+    FITS = "fits"
+    TOO_LARGE = "too large"
+    AMBIGUOUS = "ambiguous"
+    TIMEOUT = "timeout"
+    NO_STEP = "no step"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Trial:
+    choice: Choice | None  # None for the script as it was written.
+    verdict: Verdict
+    report: Report
+    seconds: float = 0.0
+    ranks: int = 1
+    output: str = ""  # The end of what the failing rank printed.
+    log: str = ""  # Where all of it is kept.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict is Verdict.FITS
+
+    @property
+    def maybe_too_large(self) -> bool:
+        return self.verdict in (Verdict.TOO_LARGE, Verdict.AMBIGUOUS, Verdict.TIMEOUT)
+
+    @property
+    def failure(self) -> Failure:
+        return self.report.failure or Failure(Cause.OTHER, "")
+
+    @property
+    def refuses_single_sample(self) -> bool:
+        return "more than 1 value per channel" in self.failure.summary
+
+    @property
+    def refuses_size(self) -> bool:
+        """Whether the script's own check says that the size must divide, or be a multiple of, a number."""
+        if self.choice is None or self.verdict is not Verdict.ERROR or self.report.steps:
+            return False
+        asserted = re.search(r"^\s*assert .*\w\)* ?% ?\(*\w.*\n[ ^~]*\n?Assert", self.failure.traceback, re.M)
+        said = f"{self.failure.summary}\n{self.output[-300:] * (not self.failure.traceback)}"
+        return bool(asserted or re.search(r"(?i)divisible|divisor|divide\b(?! by zero)|multiple of", said))
+
+
+def is_echo(failure: Failure) -> bool:
+    """Whether a rank failed only because another went away."""
+    signs = (
+        r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|ncclRemoteError|remote process"
+    )
+    return failure.cause is Cause.OTHER and re.search(signs, failure.summary) is not None
+
+
+def merge(reports: Sequence[Report], lead: Report) -> Report:
+    """One report for the job: what `lead` saw, with the fullest memory and the slowest steps of any rank."""
+    memories = [report.memory for report in reports if report.memory]
+    scans = [report.scan for report in reports if report.scan]
+    seen = sum(scan.seen for scan in scans)
+    return replace(
+        lead,
+        settings=max((report.settings for report in reports), key=len),
+        loader=lead.loader or next((report.loader for report in reports if report.loader), None),
+        resumed=any(report.resumed for report in reports),
+        evaluated=any(report.evaluated for report in reports),
+        memory=(lead.failure and lead.memory) or max(memories, key=lambda memory: memory.load, default=None),
+        step_seconds=tuple(map(max, zip(*(report.step_seconds for report in reports), strict=False))),
+        scan=Scan(min(seen, scans[0].total or seen), scans[0].total) if scans else None,
+        imports=(),
+    )

@@ -1,0 +1,39 @@
+"""Numbers as people and argument parsers write them."""
+
+import re
+
+KIB, MIB, GIB, TIB = (1024**power for power in range(1, 5))
+
+
+def parse_bytes(text: str) -> int:
+    """Read `2GiB`, `2 GB` or `2g`. A lone letter is binary, as in SLURM and Docker."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b|i)?|b)?", text.strip().lower())
+    if not match or len(match[1]) > 20:
+        raise ValueError("a size such as 2GiB or 512MiB")
+    base = 1000 if match[3] == "b" else 1024
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * base**power)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
+
+
+def parse_number(value: object) -> int | float | None:
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d{1,18}(\.\d*)?|\.\d+)([eE][-+]?\d\d?)?", value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
+        return None
+    return int(value) if isinstance(value, int) else float(value)
+
+
+def format_number(value: int | float) -> str:
+    """A float keeps its point, without which YAML and `literal_eval` parsers change its type."""
+    if isinstance(value, int):
+        return str(value)
+    digits, mark, exponent = f"{value:.8g}".partition("e")
+    return f"{digits}{'' if '.' in digits else '.0'}{mark}{exponent}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,40 @@
+"""The variables that every rank gets, and readers for scripts that have no flags."""
+
+import math
+import os
+from typing import TypeVar
+
+BATCH_SIZE = "ADAPTIVE_BS_FOR_DIST"
+LR = "ADAPTIVE_LR_FOR_DIST"
+LR_SCALE = "ADAPTIVE_LR_SCALE_FOR_DIST"
+ACCUM = "ADAPTIVE_ACCUM_FOR_DIST"
+ALL = (BATCH_SIZE, LR, LR_SCALE, ACCUM)
+
+Number = TypeVar("Number", int, float)
+
+
+def batch_size(default: int) -> int:
+    """The per-device batch size that the launcher chose, or `default` outside it."""
+    return read(BATCH_SIZE, int) or default
+
+
+def lr(default: float) -> float:
+    """`default` scaled for the chosen batch size. Call it once for each rate that you have."""
+    return default * (read(LR_SCALE, float) or 1)
+
+
+def grad_accum(default: int) -> int:
+    """The batches in one optimizer step that the launcher chose, or `default` outside it."""
+    return read(ACCUM, int) or default
+
+
+def read(name: str, kind: type[Number]) -> Number | None:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    try:
+        if 0 < (value := kind(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"{name} must be a positive {'whole ' * (kind is int)}number, not {text!r}")

@@ -1,0 +1,1 @@
+"""The launcher: from a command line to an exec of torchrun."""

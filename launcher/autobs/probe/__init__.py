@@ -1,0 +1,1 @@
+"""What runs inside a trial: it starts the script, watches it, stops it and reports."""
