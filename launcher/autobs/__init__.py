@@ -1,6 +1,46 @@
 """Find the batch size for a PyTorch training script. Importing this package does not import torch."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from autobs.core.oom import is_out_of_memory
 from autobs.core.variables import batch_size, grad_accum, lr
 
 __version__ = "0.1.0"
-__all__ = ["batch_size", "grad_accum", "lr"]
+__all__ = [
+    "Microbatcher",
+    "batch_size",
+    "captured_eval",
+    "captured_training",
+    "fastest_batch_size",
+    "find_executable_batch_size",
+    "grad_accum",
+    "is_out_of_memory",
+    "language_model_step",
+    "lr",
+]
+
+_NEED_TORCH = {
+    "Microbatcher": "microbatch",
+    "captured_eval": "captured",
+    "captured_training": "captured",
+    "fastest_batch_size": "fastest",
+    "find_executable_batch_size": "executable",
+    "language_model_step": "language",
+}
+
+if TYPE_CHECKING:
+    from autobs.train.captured import captured_eval, captured_training
+    from autobs.train.executable import find_executable_batch_size
+    from autobs.train.fastest import fastest_batch_size
+    from autobs.train.language import language_model_step
+    from autobs.train.microbatch import Microbatcher
+else:  # A type checker that saw __getattr__ would accept any misspelt name.
+
+    def __getattr__(name):
+        if name not in _NEED_TORCH:
+            raise AttributeError(f"module 'autobs' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"autobs.train.{_NEED_TORCH[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Helpers that users call in their own training code."""

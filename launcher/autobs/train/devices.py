@@ -1,0 +1,18 @@
+"""Where a model lives, and the cards that this process uses."""
+
+import itertools
+
+import torch
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return torch.get_default_device() if first is None else first.device
+
+
+def synchronize() -> None:
+    """Waits only for cards that hold our memory, because waiting for another would open a context on it."""
+    if torch.cuda.is_initialized():
+        for card in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(card):
+                torch.cuda.synchronize(card)

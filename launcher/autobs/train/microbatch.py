@@ -1,0 +1,126 @@
+"""Runs one batch in as few pieces as fit."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, SupportsFloat, TypeVar
+
+import torch
+
+from autobs.train import ddp
+from autobs.train.attempts import Failure, attempt, free_memory
+from autobs.train.checks import check_model, checked_loss
+from autobs.train.devices import device_of
+from autobs.train.headroom import Gauge
+from autobs.train.piece_size import PieceSize
+from autobs.train.pieces import join, sample_count, split
+
+Batch = TypeVar("Batch")
+Output = TypeVar("Output")
+
+log = logging.getLogger(__name__)
+
+
+class Microbatcher:
+    """Splits batches that do not fit, and merges the pieces again when there is room.
+
+    Args:
+        model: Holds every parameter that the loss trains. Under DDP, pass the DDP wrapper.
+        scaler: Scales each piece's loss. Step the optimizer through it as usual.
+        weight: What a piece's mean is taken over, such as its tokens. By default, its samples.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        weight: Callable[[Any], SupportsFloat] | None = None,
+    ) -> None:
+        check_model(model, "Microbatcher(model).backward(loss_fn, batch)")
+        ddp.check_runs_alone(model)
+        self.pieces = 0  # How many the last batch ran in.
+        self._model, self._scaler, self._weight = model, scaler, weight
+        self._training_size, self._evaluation_size = PieceSize(), PieceSize()
+
+    def backward(self, loss_fn: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
+        """Add the gradient of the batch's mean loss to the model's, and return that loss, detached.
+
+        `loss_fn(piece)` returns the mean loss of one piece.
+        """
+
+        # A function of its own, so that nothing of one piece outlives it.
+        def run_piece(piece: Batch, share: float, sample_memory: Callable[[], None]) -> torch.Tensor:
+            loss = checked_loss(loss_fn(piece))
+            sample_memory()
+            # Half precision would round the share.
+            part = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
+            (self._scaler.scale(part) if self._scaler else part).backward()
+            return part.detach()
+
+        def run(pieces: Sequence[Batch], sample_memory: Callable[[], None]) -> torch.Tensor:
+            # A piece with no tokens has a mean of NaN, so it is left out.
+            weighted = [pair for pair in zip(pieces, self._shares(pieces), strict=True) if pair[1]]
+            with _gradients_kept_on_success(self._model):
+                return torch.stack([run_piece(*pair, sample_memory) for pair in weighted]).sum()
+
+        with ddp.averaged_afterwards(self._model):
+            return self._run_in_pieces(run, batch, self._training_size)
+
+    def evaluate(self, forward: Callable[[Batch], Output], batch: Batch) -> Output:
+        """Run `forward(piece)` without gradients, and join the outputs as if the batch had run whole."""
+
+        def run(pieces: Sequence[Batch], _: object) -> tuple[list[Output], list[float]]:
+            return [forward(piece) for piece in pieces], self._shares(pieces)
+
+        with torch.no_grad(), ddp.alone(self._model):
+            return join(*self._run_in_pieces(run, batch, self._evaluation_size))
+
+    def _run_in_pieces(
+        self, run: Callable[[Sequence[Batch], Callable[[], None]], Output], batch: Batch, size: PieceSize
+    ) -> Output:
+        samples, device = sample_count(batch), device_of(self._model)
+        while True:
+            count = size.count(samples)
+            gauge = Gauge(device) if count > 1 and Gauge.can_read(device) else None
+            pieces = split(batch, samples, count)
+            outcome = attempt(functools.partial(run, pieces, gauge.sample if gauge else lambda: None))
+            if not isinstance(outcome, Failure):
+                size.passed(samples, gauge.possible_growth() if gauge else 0)
+                self.pieces = count
+                return outcome
+            free_memory()
+            if count == samples:
+                raise RuntimeError(
+                    f"the batch {outcome.summary} even one sample at a time"
+                ) from outcome.error
+            size.failed(samples)
+            log.info("autobs: %d samples %s in %d piece(s)", samples, outcome.summary, count)
+
+    def _shares(self, pieces: Sequence[object]) -> list[float]:
+        weights = [float(self._weight(piece)) for piece in pieces] if self._weight else []
+        if not all(0 <= weight < math.inf for weight in weights):
+            raise ValueError(f"weight must return a count of 0 or more for each piece, not {weights}")
+        if not any(weights):  # A batch with no tokens then gets what the loss function makes of it.
+            weights = [sample_count(piece) for piece in pieces]
+        total = sum(weights)
+        return [weight / total for weight in weights]
+
+
+@contextlib.contextmanager
+def _gradients_kept_on_success(model: torch.nn.Module) -> Iterator[None]:
+    """Sets earlier gradients aside, so that a failure discards only those of the block."""
+    earlier = {parameter: parameter.grad for parameter in model.parameters()}
+    model.zero_grad(set_to_none=True)
+    try:
+        yield
+        for parameter, gradient in earlier.items():
+            if gradient is None:
+                earlier[parameter] = parameter.grad
+            elif parameter.grad is not None:
+                gradient += parameter.grad
+    finally:
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient

@@ -1,0 +1,34 @@
+"""Decides how many pieces a batch runs in, from what happened to earlier batches."""
+
+from autobs.core.scaling import accumulation_for
+
+PATIENCE = 4
+MOST_PATIENCE = 512
+
+
+class PieceSize:
+    def __init__(self) -> None:
+        self._limit: int | None = None
+        self._calm_batches = 0
+        self._patience = PATIENCE  # The batches that must pass after a failure before pieces merge.
+
+    def count(self, samples: int) -> int:
+        return accumulation_for(samples, self._limit or samples)
+
+    def failed(self, samples: int) -> None:
+        """One more piece at a time finds the fewest. From 8 on, longer strides bound the retries."""
+        count = self.count(samples)
+        size = accumulation_for(samples, count)
+        self._limit = min(size - 1, accumulation_for(samples, count + max(1, count // 4)))
+        if self._calm_batches >= 2 * self._patience:
+            self._patience = PATIENCE
+        elif self._calm_batches >= self._patience:  # The measurement promised room that was not there.
+            self._patience = min(2 * self._patience, MOST_PATIENCE)
+        self._calm_batches = -1  # The batch that failed is not a calm one when it passes.
+
+    def passed(self, samples: int, possible_growth: float) -> None:
+        self._calm_batches += 1
+        if self._limit and self._calm_batches >= self._patience:
+            size = accumulation_for(samples, self.count(samples))
+            # At most doubled, because a sample of host memory can miss the peak.
+            self._limit = max(self._limit, int(size * min(possible_growth, 2)))
