@@ -1,0 +1,134 @@
+import contextlib
+import copy
+import random
+import types
+
+import numpy
+import pytest
+import torch
+
+from autobs import fastest_batch_size
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """The answer and the sizes tried, on a clock that each step moves by `seconds(size)`."""
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr("autobs.train.fastest.time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def run(seconds, **options):
+        tried = {}
+
+        def step(size):
+            clock.now += 0 if size in tried else 1000  # Warm-up must not count.
+            tried[size] = True
+            clock.now += seconds(size)
+
+        return fastest_batch_size(step, **options), list(tried)
+
+    return run
+
+
+def test_takes_the_smallest_size_on_the_plateau(tune):
+    assert tune(lambda size: max(size, 8), dataset_size=10_000) == (8, [1, 2, 4, 8, 16])
+
+
+@pytest.mark.parametrize(
+    ("options", "tried"),
+    [
+        ({"dataset_size": 40}, [1, 2, 4, 8]),
+        ({"dataset_size": 3}, [1]),
+        ({"max_batch_size": 6}, [1, 2, 4, 6]),
+        ({"max_trials": 3}, [1, 2, 4]),
+        ({"min_batch_size": 3, "max_batch_size": 12}, [3, 6, 12]),
+    ],
+)
+def test_stops_at_a_bound_with_a_size_that_ran(tune, options, tried):
+    assert tune(lambda size: 1, **options) == (tried[-1], tried)
+
+
+def test_stops_at_an_oom_and_resets_after_every_trial(tune, exhaust_memory):
+    resets = []
+    outcome = tune(lambda size: 1 if size < 8 else exhaust_memory(), reset=lambda: resets.append(1))
+    assert (outcome, len(resets)) == ((4, [1, 2, 4, 8]), 4)
+
+
+def test_returns_nothing_if_no_size_ran(exhaust_memory):
+    with pytest.raises(RuntimeError, match="even at size 1") as caught:
+        fastest_batch_size(lambda size: exhaust_memory())
+    assert "DefaultCPUAllocator" in str(caught.value.__cause__)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("expanded", torch.ones(1).expand(4))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return x * self.expanded
+
+
+@pytest.mark.parametrize(("steps_before", "ends_in_error"), [(0, False), (2, False), (2, True)])
+def test_training_goes_on_as_if_there_had_been_no_tuning(steps_before, ends_in_error):
+    def train(tuned):
+        for seed in torch.manual_seed, random.seed, numpy.random.seed:
+            seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), Counting())
+        optimizer = torch.optim.AdamW(model.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+
+        def step(size):
+            if size == 4 and ends_in_error:
+                raise KeyError(size)
+            optimizer.zero_grad()
+            model(torch.randn(size, 4) + random.random() + numpy.random.rand()).sin().sum().backward()
+            optimizer.step()
+            schedule.step()
+
+        for _ in range(steps_before):
+            step(3)
+        if tuned:
+            with pytest.raises(KeyError) if ends_in_error else contextlib.nullcontext():
+                fastest_batch_size(step, min_batch_size=2, max_batch_size=4, preserve=[schedule])
+            assert all(parameter.grad is None for parameter in model.parameters())
+        for _ in range(3):
+            step(3)
+        return model.state_dict(), optimizer.state_dict()["state"], schedule.get_last_lr()
+
+    torch.testing.assert_close(train(tuned=True), train(tuned=False), rtol=0, atol=0)
+
+
+def test_weights_updated_without_an_optimizer_are_restored():
+    model = torch.nn.Linear(2, 2)
+    before = copy.deepcopy(model.state_dict())
+
+    def step(size):
+        (gradient,) = torch.autograd.grad(model(torch.ones(size, 2)).sum(), model.bias)
+        model.bias.data -= gradient
+
+    fastest_batch_size(step, max_trials=1)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_tuning_leaves_the_card_as_it_was(small_card):
+    model = torch.nn.Linear(256, 256).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(size):
+        model(torch.randn(size, 64, 256, device="cuda")).sum().backward()
+        optimizer.step()
+
+    before = torch.cuda.memory_allocated(), torch.cuda.get_rng_state().tolist()
+    assert fastest_batch_size(step, min_batch_size=1024) == 1024
+    assert (torch.cuda.memory_allocated(), torch.cuda.get_rng_state().tolist()) == before
+
+
+@pytest.mark.parametrize(
+    "options", [{"dataset_size": 0}, {"max_trials": 0}, {"min_batch_size": 4, "max_batch_size": 2}]
+)
+def test_bad_bounds_are_explained(options):
+    with pytest.raises(ValueError, match=f"{list(options)[-1]} must be at least"):
+        fastest_batch_size(print, **options)
