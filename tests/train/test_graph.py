@@ -112,9 +112,7 @@ def test_two_steps_share_a_model(model, device, real_numbers):
 
     def train(net, graph):
         steps = [
-            captured_training(
-                part, torch.optim.SGD(part.parameters(), 0.1), amp=False, graph=graph, warmup_steps=2
-            )
+            captured_training(part, torch.optim.SGD(part.parameters(), 0.1), amp=False, graph=graph, warmup_steps=2)
             for part in (net[0], net[2])
         ]
         first, second = steps[0](lambda x: net(x).square().mean()), steps[1](lambda x: net(x).sin().mean())
@@ -156,9 +154,7 @@ def test_only_a_call_like_the_captured_one_is_replayed(model, device):
         (lambda x, i: x, lambda y: types.SimpleNamespace(y=y), "returns a SimpleNamespace"),
     ],
 )
-def test_what_a_graph_cannot_serve_runs_eagerly_with_one_message(
-    model, device, caplog, argument, output, reason
-):
+def test_what_a_graph_cannot_serve_runs_eagerly_with_one_message(model, device, caplog, argument, output, reason):
     x = torch.ones(4, 8, device=device)
     predict = captured_eval(model, amp=False)(lambda _: output(model(x)))
     for index in range(40):

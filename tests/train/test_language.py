@@ -31,9 +31,7 @@ def calls_of(model, step, size):
 @pytest.mark.parametrize("training", [True, False])
 def test_batches_have_full_length_and_the_mode_is_put_back(bigram, cap, length, training):
     bigram.train(not training)
-    step = language_model_step(
-        bigram, input_length=8, target_length=4, max_total_length=cap, training=training
-    )
+    step = language_model_step(bigram, input_length=8, target_length=4, max_total_length=cap, training=training)
     (call,) = calls_of(bigram, step, 3)
     assert (call["args"][0].shape, call["mode"]) == ((3, length), (training, training))
     assert bigram.training is not training

@@ -22,9 +22,7 @@ def batch():
 @pytest.fixture
 def limited(exhaust_memory):
     """`function`, out of memory for pieces whose first entry is longer than `limit`."""
-    return lambda limit, function: (
-        lambda piece: exhaust_memory() if len(piece[0]) > limit else function(piece)
-    )
+    return lambda limit, function: lambda piece: exhaust_memory() if len(piece[0]) > limit else function(piece)
 
 
 def squared_error(model):

@@ -22,9 +22,7 @@ def test_an_oom_on_one_rank_leaves_the_gradients_of_plain_ddp(ranks, case):
         assert seen["reductions"] == (3 if case == "no_sync" else 6)
 
 
-@pytest.mark.parametrize(
-    ("case", "message"), [("never fits", "one sample at a time"), ("bug", "ZeroDivision")]
-)
+@pytest.mark.parametrize(("case", "message"), [("never fits", "one sample at a time"), ("bug", "ZeroDivision")])
 def test_a_lasting_failure_on_one_rank_raises_on_both_and_they_can_go_on(ranks, case, message):
     healthy, failing = ranks[case]
     assert "another rank" in healthy["error"]

@@ -65,8 +65,7 @@ def _growth(script: Script, choice: Choice) -> Iterator[str]:
     if steps is not None and steps < FEW_STEPS and script.epoch_samples:
         safe = max(script.epoch_samples // (FEW_STEPS * (choice.grad_accum or 1)), 1)
         yield (
-            f"an epoch has only {count(steps, 'step')}, so the run may train worse; "
-            f"--max-batch-size {safe} leaves more"
+            f"an epoch has only {count(steps, 'step')}, so the run may train worse; --max-batch-size {safe} leaves more"
         )
     if size > default * LARGE_GROWTH:
         yield (
@@ -135,9 +134,7 @@ def _gaps(script: Script, choice: Choice) -> Iterator[str]:
 def _notes(script: Script, choice: Choice) -> Iterator[str]:
     trial, options, setting = script.passed(choice.batch_size), script.options, script.batch.setting
     if setting and script.batch.factor != 1:
-        what = (
-            "the total over ranks" if script.batch.factor == script.evidence.world_size else "another count"
-        )
+        what = "the total over ranks" if script.batch.factor == script.evidence.world_size else "another count"
         yield f"{setting.name} takes {what}, so it gets {choice.batch_size * script.batch.factor}"
     if not script.dataset_size and min(script.bounds.values()) == UNKNOWN_LENGTH_BOUND:
         yield (

@@ -21,5 +21,9 @@ class UsageError(LaunchError):
     exit_status = 2
 
 
+class NodeError(LaunchError):
+    """Another node failed or was lost."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]

@@ -31,9 +31,7 @@ def script_failed(trial: Trial) -> LaunchError:
         message = f"the script failed{at_size}: {trial.failure.summary}"
         if trial.choice and trial.verdict is Verdict.ERROR and not trial.failure.hint:
             hints.insert(0, "bound the search with --max-batch-size, or name the setting with --batch-arg")
-    return LaunchError(
-        message, "\n".join(filter(None, hints)), output=trial.failure.traceback or trial.output
-    )
+    return LaunchError(message, "\n".join(filter(None, hints)), output=trial.failure.traceback or trial.output)
 
 
 def nothing_fits(script: Script) -> LaunchError:
@@ -41,9 +39,7 @@ def nothing_fits(script: Script) -> LaunchError:
     if not failed:
         last = script.tried[-1][1]
         if last.fits:
-            return LaunchError(
-                "no allowed size passed a trial", "raise --max-trials, or loosen the size bounds"
-            )
+            return LaunchError("no allowed size passed a trial", "raise --max-trials, or loosen the size bounds")
         return script_failed(last)
     size, trial = min(reversed(failed), key=lambda pair: pair[0])
     if trial.verdict is not Verdict.TOO_LARGE:

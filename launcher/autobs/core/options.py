@@ -97,6 +97,10 @@ class Option:
     repeats: bool
     choices: tuple[str, ...]
 
+    @property
+    def is_path(self) -> bool:
+        return self.reader is _path
+
     def read(self, text: str, source: str) -> Any:
         try:
             return self.reader(text.strip())
@@ -110,6 +114,7 @@ def _option(group: str, metavar: str, reader: Reader | None, help: str, default:
     return dataclasses.field(default=default, metadata={"option": option})
 
 
+_SECONDS = _real(0.1, 10**6, "seconds from 0.1 to 1,000,000")
 _SEARCH, _MEMORY, _SCRIPT, _TRIALS, _RESULT = GROUPS = (
     "What to search for",
     "Ranks and memory",
@@ -143,6 +148,8 @@ class Options:
     margin: float | None = _option(
         _MEMORY, "F", _real(0, 0.95, "a share from 0 to 0.95, such as 0.1"),
         "Share of that memory kept free. Default: 0.05 on a card, 0.15 on the CPU.")
+    node_timeout: float = _option(
+        _MEMORY, "S", _SECONDS, "Wait S seconds for the other nodes to come. Default: 300.", 300.0)
 
     batch_arg: str | None = _option(
         _SCRIPT, "NAME", _name, "The script's setting for the batch size.")
@@ -160,8 +167,7 @@ class Options:
     trial_steps: int = _option(
         _TRIALS, "N", whole(1, 10**6), "Optimizer steps in a trial, at least. Default: 3.", 3)
     trial_timeout: float = _option(
-        _TRIALS, "S", _real(0.1, 10**6, "seconds from 0.1 to 1,000,000"),
-        "End a trial after S seconds without progress. Default: 300.", 300.0)
+        _TRIALS, "S", _SECONDS, "End a trial after S seconds without progress. Default: 300.", 300.0)
     max_trials: int | None = _option(
         _TRIALS, "N", whole(1, 1000), "Take the best size found in N trials.")
     keep: tuple[str, ...] = _option(
@@ -169,6 +175,14 @@ class Options:
     no_cache: bool = _option(
         _TRIALS, "", _switch, "Neither use nor store the last answer as a first guess.", False)
 
+    plan: str | None = _option(
+        _RESULT, "FILE", _path, "Use the plan in FILE with no trial. If there is none, search and write it.")
+    report: str | None = _option(
+        _RESULT, "FILE", _path, "Write the trials and the plan as one HTML page.")
+    settings: str | None = _option(
+        _RESULT, "FILE", _path, "Read options from FILE instead of autobs.toml.")
+    retry_on_oom: int = _option(
+        _RESULT, "N", whole(0, 100), "If the run dies of memory, restart it at half the size, up to N times.", 0)
     dry_run: bool = _option(
         _RESULT, "", _switch, "Search and print the plan, but launch nothing.", False)
     json: bool = _option(
@@ -185,7 +199,11 @@ class Options:
                 "change --min-batch-size, --max-batch-size or --multiple-of",
             )
         if self.global_batch_size and self.goal in (Goal.FIT, Goal.FASTEST):
-            raise UsageError(f"--global-batch-size does not go with --goal {self.goal}", "drop one of the two")
+            raise UsageError(f"--global-batch-size does not go with --goal {self.goal}", "drop one of them")
+
+    @property
+    def launches(self) -> bool:
+        return not (self.dry_run or self.json)
 
     @property
     def keeps_global_batch(self) -> bool:

@@ -112,22 +112,14 @@ def make_plan(script: Script, size: int, trials: Sequence[Trial], pinned: bool =
 def typed_values(args: Sequence[str], edits: Sequence[Edit]) -> dict[str, float]:
     edited = {name for edit in edits for name in edit.setting.names}
     telling = f"{names.BATCH}|{names.RATE}|{names.ACCUMULATION}"
-    return {
-        s.name: float(s.value or 0) for s in typed_settings(args) if s.name in edited or s.is_like(telling)
-    }
+    return {s.name: float(s.value or 0) for s in typed_settings(args) if s.name in edited or s.is_like(telling)}
 
 
 def trial_row(trial: Trial, script: Script | None) -> TrialRow:
     report, size = trial.report, trial.choice.batch_size if trial.choice else 0
-    size = (
-        (script and script.batch.size_in(trial)) or size or (report.loader.batch_size if report.loader else 0)
-    )
+    size = (script and script.batch.size_in(trial)) or size or (report.loader.batch_size if report.loader else 0)
     outcome, detail = _OUTCOMES.get(trial.verdict, "error"), trial.failure.summary
-    if (
-        script
-        and trial.verdict is Verdict.AMBIGUOUS
-        and any(r.fits and r.size < size for r in script.results)
-    ):
+    if script and trial.verdict is Verdict.AMBIGUOUS and any(r.fits and r.size < size for r in script.results):
         outcome = "oom"
     if script and trial.fits and (script.batch.size_in(trial) is None or script.is_refused(size, trial)):
         outcome, detail = "error", "the script did not train with this size and its global batch"

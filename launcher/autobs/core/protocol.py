@@ -1,6 +1,7 @@
 """What the launcher and the processes of a trial tell each other, as JSON."""
 
 import enum
+import signal
 from dataclasses import dataclass, field
 
 from autobs.core.arguments import Setting
@@ -9,7 +10,10 @@ from autobs.core.oom import Cause
 # Inside a trial's folder.
 REPORTS_FILE = "reports"  # Lines of {"rank": ..., changed fields of its Report}, in the order they happened.
 FILES_FOLDER = "files"
+WRITTEN_FOLDER = "new"  # Inside FILES_FOLDER: what the trial wrote, under its absolute path.
 TEMP_FOLDER = "tmp"
+
+STACK_SIGNAL = signal.SIGURG  # Asks a rank where it stands. Scripts have no use for it.
 
 
 def output_file(rank: int) -> str:
@@ -62,7 +66,8 @@ class Depth:
 @dataclass(frozen=True)
 class Request:
     folder: str
-    args: tuple[str, ...]
+    shared_folder: str  # It lasts for all trials.
+    args: tuple[tuple[str, ...], ...]  # The arguments of each local rank.
     ranks: tuple[dict[str, str], ...]  # The variables of each local rank.
     limits: Limits
     depth: Depth
@@ -137,6 +142,7 @@ class Report:
     evaluated: bool = False
     scan: Scan | None = None
 
+    still_rising: bool = False  # The peak never levelled off.
     settled: bool = False  # Training fits. Only evaluation can still fail the trial.
     done: bool = False
     failure: Failure | None = None

@@ -31,6 +31,7 @@ class Guess:
 
     size: int
     load: float | None = None
+    died_at: int | None = None  # A size that passed its trial, and then ran out of memory in the run.
 
 
 def largest_fit(results: Sequence[Result], sizes: Sizes) -> int | None:
@@ -51,7 +52,7 @@ def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = Non
         return None
 
     measured = sorted((r for r in results if r.load and r.fits and r.size < ceiling), key=lambda r: r.size)
-    if guess and measured and best == guess.size and _repeats(measured[-1], guess):
+    if guess and measured and best == guess.size and (guess.died_at or _repeats(measured[-1], guess)):
         return None
     middle = math.sqrt(low * (high + 1))
     aim = middle if ceiling < math.inf else high

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from autobs.core.choice import Choice
 from autobs.core.oom import Cause
-from autobs.core.protocol import Failure, Report, Scan
+from autobs.core.protocol import Failure, Report
 
 
 class Verdict(enum.StrEnum):
@@ -29,6 +29,10 @@ class Trial:
     output: str = ""  # The end of what the failing rank printed.
     log: str = ""  # Where all of it is kept.
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def begun(cls, choice: Choice | None, ranks: int, notes: tuple[str, ...]) -> "Trial":
+        return cls(choice, Verdict.ERROR, Report(), ranks=ranks, notes=notes)
 
     @property
     def fits(self) -> bool:
@@ -56,11 +60,13 @@ class Trial:
         return bool(asserted or re.search(r"(?i)divisible|divisor|divide\b(?! by zero)|multiple of", said))
 
 
+def verdict_for(cause: Cause) -> Verdict:
+    return Verdict.TOO_LARGE if cause.too_large else Verdict.AMBIGUOUS if cause is Cause.AMBIGUOUS else Verdict.ERROR
+
+
 def is_echo(failure: Failure) -> bool:
     """Whether a rank failed only because another went away."""
-    signs = (
-        r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|ncclRemoteError|remote process"
-    )
+    signs = r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|ncclRemoteError|remote process"
     return failure.cause is Cause.OTHER and re.search(signs, failure.summary) is not None
 
 
@@ -68,7 +74,6 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
     """One report for the job: what `lead` saw, with the fullest memory and the slowest steps of any rank."""
     memories = [report.memory for report in reports if report.memory]
     scans = [report.scan for report in reports if report.scan]
-    seen = sum(scan.seen for scan in scans)
     return replace(
         lead,
         settings=max((report.settings for report in reports), key=len),
@@ -77,6 +82,7 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         evaluated=any(report.evaluated for report in reports),
         memory=(lead.failure and lead.memory) or max(memories, key=lambda memory: memory.load, default=None),
         step_seconds=tuple(map(max, zip(*(report.step_seconds for report in reports), strict=False))),
-        scan=Scan(min(seen, scans[0].total or seen), scans[0].total) if scans else None,
+        scan=max(scans, key=lambda scan: scan.seen, default=None),
+        still_rising=any(report.still_rising for report in reports),
         imports=(),
     )

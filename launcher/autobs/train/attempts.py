@@ -28,9 +28,7 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        return (
-            "ran out of memory" if classify(self.error).too_large else "failed, perhaps for lack of memory,"
-        )
+        return "ran out of memory" if classify(self.error).too_large else "failed, perhaps for lack of memory,"
 
 
 def attempt(run: Callable[[], T]) -> T | Failure:

@@ -51,9 +51,7 @@ class CapturedStep(Generic[P, R]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state and "scale" not in state:
-            raise ValueError(
-                "this is not a scaler's state\nhint: pass what this step's state_dict() returned"
-            )
+            raise ValueError("this is not a scaler's state\nhint: pass what this step's state_dict() returned")
         if state:  # A checkpoint from a run without a scaler leaves the initial scale.
             self._scaler.load_state_dict(dict(state))
 
@@ -153,8 +151,7 @@ def _wanted(amp: bool, dtype: torch.dtype, graph: bool, warmup_steps: int) -> Fe
     check_counts(warmup_steps=warmup_steps)
     if dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(
-            f"dtype must be torch.float16 or torch.bfloat16, not {dtype!r}\n"
-            "hint: amp=False keeps full precision"
+            f"dtype must be torch.float16 or torch.bfloat16, not {dtype!r}\nhint: amp=False keeps full precision"
         )
     return Features(dtype if amp else None, graph, warmup_steps)
 

@@ -28,7 +28,5 @@ def checked_loss(loss: object) -> torch.Tensor:
             "hint: return the loss itself, without .item() and without other outputs"
         )
     if loss.numel() != 1:
-        raise ValueError(
-            f"the loss must be one number, not of shape {list(loss.shape)}\nhint: return its mean"
-        )
+        raise ValueError(f"the loss must be one number, not of shape {list(loss.shape)}\nhint: return its mean")
     return loss

@@ -110,9 +110,7 @@ def find_executable_batch_size(
                 if not isinstance(outcome, Failure):
                     return outcome
                 size = settings[0]
-                ranks.refuse_lone_retry(
-                    outcome, size, "start the script with autobs-launch in place of torchrun"
-                )
+                ranks.refuse_lone_retry(outcome, size, "start the script with autobs-launch in place of torchrun")
                 if cleanup:
                     cleanup()
                 if size == 1 or (settings := reduced(settings))[0] < 1:
@@ -131,16 +129,12 @@ def find_executable_batch_size(
 
 def _callers_signature(function: Callable[..., object], name: str, supplied: int) -> inspect.Signature:
     if not callable(function):
-        raise TypeError(
-            f"expected a function, not {function!r}\nhint: write starting_batch_size={function!r}"
-        )
+        raise TypeError(f"expected a function, not {function!r}\nhint: write starting_batch_size={function!r}")
     try:
         return inspect.signature(functools.partial(function, *range(supplied)))
     except ValueError:
         wanted = ", ".join(["batch_size", "grad_accum"][:supplied])
-        raise TypeError(
-            f"{name}() has too few parameters\nhint: define it as {name}({wanted}, ...)"
-        ) from None
+        raise TypeError(f"{name}() has too few parameters\nhint: define it as {name}({wanted}, ...)") from None
 
 
 def _check_call(

@@ -73,9 +73,7 @@ class GraphRunner:
             if problem := _argument_problem(leaf, self._device):
                 self._give_up(f"an argument {problem}")
                 return None
-            parts.append(
-                (path, leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else (path, type(leaf), leaf)
-            )
+            parts.append((path, leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else (path, type(leaf), leaf))
         parts += (module.training for module in self._model.modules())
         parts += ((each.data_ptr(), each.requires_grad) for each in self._model.parameters())
         return tuple(parts)
@@ -94,9 +92,7 @@ class GraphRunner:
         with self._on_side_stream():
             output = self._run_eagerly(call)
         self._warmups[pattern] += 1
-        if opaque := [
-            leaf for _, leaf in leaves(output) if not isinstance(leaf, (torch.Tensor, *_CONSTANTS))
-        ]:
+        if opaque := [leaf for _, leaf in leaves(output) if not isinstance(leaf, (torch.Tensor, *_CONSTANTS))]:
             self._give_up(f"it returns a {type(opaque[0]).__name__}, which a replay could overwrite")
         elif len(self._warmups) > MOST_PATTERNS:
             self._give_up("the shapes or values of its arguments keep changing")

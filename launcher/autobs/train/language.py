@@ -85,8 +85,7 @@ def _check_positions(config: object, length: int) -> None:
     positions = getattr(config, "max_position_embeddings", None) or 0
     if 0 < positions < length:
         raise ValueError(
-            f"the model has {positions} positions, too few for {length} tokens\n"
-            f"hint: pass max_total_length={positions}"
+            f"the model has {positions} positions, too few for {length} tokens\nhint: pass max_total_length={positions}"
         )
 
 

@@ -93,9 +93,7 @@ class Microbatcher:
                 return outcome
             free_memory()
             if count == samples:
-                raise RuntimeError(
-                    f"the batch {outcome.summary} even one sample at a time"
-                ) from outcome.error
+                raise RuntimeError(f"the batch {outcome.summary} even one sample at a time") from outcome.error
             size.failed(samples)
             log.info("autobs: %d samples %s in %d piece(s)", samples, outcome.summary, count)
 

@@ -91,9 +91,7 @@ def undone_afterwards(others: Iterable[Stateful]) -> Iterator[Snapshot]:
 def _can_be_written(tensor: torch.Tensor) -> bool:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
         return False
-    return not any(
-        size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    return not any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -35,9 +35,7 @@ def find_accumulation(evidence: Evidence, batch: BatchLever, reports: Mapping[in
     """`reports` holds, by size, the trials in which accumulation was left alone."""
     seen = {size: r.grad_accum for size, r in reports.items() if r.grad_accum and not _cut_short(size, r)}
     setting = _find_setting(evidence, next(iter(seen.values()), None))
-    steps = (
-        next(iter(seen.values()), None) or (setting and int(setting.value or 0)) or evidence.first.grad_accum
-    )
+    steps = next(iter(seen.values()), None) or (setting and int(setting.value or 0)) or evidence.first.grad_accum
 
     totals = [size * count for size, count in seen.items()]
     if len(set(seen.values())) > 1 or (totals and _names_total(evidence, batch, totals[0])):
@@ -70,9 +68,7 @@ def _find_setting(evidence: Evidence, steps: int | None) -> Setting | None:
         options.accum_arg and evidence.told(options.accum_arg, steps or 1)
     ):
         return told
-    named = [
-        s for s in evidence.settings if s.is_like(names.ACCUMULATION) and not s.is_like(names.EVALUATION)
-    ]
+    named = [s for s in evidence.settings if s.is_like(names.ACCUMULATION) and not s.is_like(names.EVALUATION)]
     counts = [setting for setting in named if isinstance(setting.value, int) and setting.value > 0]
     # Some scripts take the steps of all ranks together.
     found = [s for s in counts if steps is None or s.value in (steps, steps * evidence.trial_ranks)]

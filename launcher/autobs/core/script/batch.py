@@ -74,9 +74,7 @@ def find_batch_lever(evidence: Evidence) -> BatchLever:
             return BatchLever(left[0].default, problem=problem)
     if not refuted:
         if not evidence.trials[0].fits:
-            message = (
-                f"the script failed before it showed its batch size: {evidence.trials[0].failure.summary}"
-            )
+            message = f"the script failed before it showed its batch size: {evidence.trials[0].failure.summary}"
             raise LaunchError(message, "say it with --batch-arg NAME and --default-batch-size N")
         raise LaunchError("found no batch size in the script", f"{_HINT}; and give --default-batch-size N")
     tried = list(dict.fromkeys(lever.setting for lever in refuted if lever.setting))

@@ -24,9 +24,7 @@ def find_lowering(evidence: Evidence) -> Lowering:
         size, factors = trial.report.eval_batch_size, (1, trial.ranks)
         if not (size and trial.maybe_too_large and trial.report.stage is Stage.EVALUATING):
             continue
-        given = (
-            {edit.setting: edit.value for edit in trial.choice.edits_of(Role.EVAL)} if trial.choice else {}
-        )
+        given = {edit.setting: edit.value for edit in trial.choice.edits_of(Role.EVAL)} if trial.choice else {}
         useless |= {s for s in given if size in (t.report.eval_batch_size for t in excused.get(s, ()))}
         for setting in evidence.settings:
             value = given.get(setting, setting.value)

@@ -48,9 +48,7 @@ class Script:
     def _sets_accum(self, trial: Trial) -> bool:
         if not (trial.choice and self.options.keeps_global_batch):
             return False
-        return variables.ACCUM in self.evidence.first.variables_read or bool(
-            trial.choice.edits_of(Role.ACCUM)
-        )
+        return variables.ACCUM in self.evidence.first.variables_read or bool(trial.choice.edits_of(Role.ACCUM))
 
     @cached_property
     def loader(self) -> Loader | None:

@@ -1,0 +1,67 @@
+"""What this machine has to give."""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+from autobs.core.units import TIB
+
+_CGROUPS = Path("/sys/fs/cgroup")
+# The folder, the limit's files, the use, and its reclaimable parts.
+_VERSION_1 = ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
+_VERSION_2 = ("", ("memory.max", "memory.high"), "memory.current", "")
+
+
+def free_memory() -> int:
+    return min((psutil.virtual_memory().available, *cgroup_rooms()))
+
+
+def cgroup_rooms(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
+    """The room under each limit of this process's cgroup and its ancestors."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_files, use_file, prefix = _VERSION_1 if controllers else _VERSION_2
+        for level in (PurePosixPath(group), *PurePosixPath(group).parents):
+            folder = root / mount / str(level).lstrip("/")
+            for limit_file in limit_files:
+                with contextlib.suppress(OSError, ValueError):  # Not mounted here, or "max".
+                    limit, used = (int((folder / name).read_text()) for name in (limit_file, use_file))
+                    stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                    cached = sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                    yield limit - used + cached
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else TIB
+
+
+@functools.cache
+def likely_cards() -> tuple[str, ...]:
+    """The names of the NVIDIA cards: a quick answer, where only torch has the sure one."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        names = tuple(
+            f"{pynvml.nvmlDeviceGetName(each)} {pynvml.nvmlDeviceGetMemoryInfo(each).total}" for each in handles
+        )
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return ()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return names if visible is None else names[: sum(name not in ("", "-1") for name in visible.split(","))]
+
+
+def oom_kills() -> int:
+    """How often the kernel has killed for memory."""
+    with contextlib.suppress(OSError):
+        return int(dict(row.split() for row in Path("/proc/vmstat").read_text().splitlines()).get("oom_kill", 0))
+    return 0

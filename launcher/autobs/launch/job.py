@@ -1,0 +1,137 @@
+"""The job: what to run and on how many ranks, and the torchrun command that runs it."""
+
+import importlib.machinery
+import importlib.util
+import os
+import shutil
+import sys
+from dataclasses import dataclass, replace
+
+from autobs.core import variables
+from autobs.core.choice import Choice
+from autobs.core.errors import UsageError
+from autobs.core.options import LARGEST_BATCH, Options
+from autobs.core.plan import Plan
+from autobs.core.script.evidence import as_written
+from autobs.launch import host, slurm, torchrun
+from autobs.launch.command_line import Call
+from autobs.launch.shape import Shape, find_shape
+from autobs.launch.slurm import Slurm
+
+_ADDRESSES = {"--master-addr", "--master-port", "--rdzv-endpoint", "--rdzv-backend", "--standalone"}
+
+
+@dataclass(frozen=True)
+class Job:
+    call: Call
+    options: Options
+    torchrun: dict[str, str | None]  # Typed, or set by variables.
+    shape: Shape
+    nproc: int
+    counts_cards: bool  # Then `nproc` is a guess, until torch has been asked.
+    slurm: Slurm | None
+    pinned_size: int | None
+
+    @property
+    def world_size(self) -> int:
+        return self.shape.nodes * self.nproc
+
+    def script_args(self, choice: Choice | None) -> tuple[str, ...]:
+        return as_written(choice.apply(self.call.args) if choice else self.call.args, self.options)
+
+    def completed(self, plan: Plan, port: int | None) -> Plan:
+        """`plan` with this node's own command. `port` serves several nodes, if the user named none."""
+        return replace(plan, command=self._command(plan.choice, port), env=plan.choice.variables)
+
+    def _command(self, choice: Choice, port: int | None) -> tuple[str, ...]:
+        shape = self.shape
+        options = self.call.torchrun | {"--nproc-per-node": str(self.nproc)}
+        if shape.nodes > 1:
+            options["--nnodes"] = str(shape.nodes)
+            if shape.node_rank is not None:
+                options |= {"--node-rank": str(shape.node_rank)}
+                options.pop("--rdzv-backend", None)
+            if "--rdzv-endpoint" not in self.torchrun:
+                options |= {"--master-addr": shape.host, "--master-port": str(shape.port or port)}
+        elif _ADDRESSES.isdisjoint(self.torchrun):  # A free port, so that two launches never meet.
+            options = {"--standalone": None, "--local-addr": "127.0.0.1"} | options
+        words = (name if value is None else f"{name}={value}" for name, value in options.items())
+        # -P keeps the user's files from shadowing torch's imports, and -- keeps torchrun off the script's options.
+        launcher = (sys.executable, "-P", "-m", "torch.distributed.run")
+        return (*launcher, *words, "--", self.call.script, *self.script_args(choice))
+
+
+def environment_for(plan: Plan) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in variables.ALL} | plan.env
+
+
+def find_job(call: Call, options: Options) -> Job:
+    given, cluster = torchrun.defaults() | call.torchrun, slurm.current()
+    _check_can_be_probed(given)
+    if "--module" in given:
+        call.torchrun["--module"] = None
+    shape = find_shape(given, cluster)
+    ranks = options.nproc or (cluster.cards if cluster else None)
+    if ranks == "cpu":
+        ranks = os.cpu_count() or 1
+    nproc = ranks if isinstance(ranks, int) else len(host.likely_cards()) or 1
+    job = Job(call, options, given, shape, nproc, not isinstance(ranks, int), cluster, _pinned_size())
+    job.script_args(None)  # Checks the templates.
+    return job
+
+
+def check_script(job: Job) -> None:
+    script = job.call.script
+    if job.call.is_module and not _has_module(script):
+        raise UsageError(f"there is no module {script}", "run this from the folder that holds its package")
+    if not job.call.is_module and not os.path.exists(script):
+        hint = "for a module, write -m before its name" if _has_module(script) else "check its path from this folder"
+        raise UsageError(f"there is no script {script}", hint)
+
+
+def check_global_batch(job: Job) -> None:
+    total = job.options.global_batch_size
+    if total and total % job.world_size:
+        lower = total // job.world_size * job.world_size
+        raise UsageError(
+            f"--global-batch-size {total} does not divide over {job.world_size} devices",
+            f"use {f'{lower} or ' if lower else ''}{lower + job.world_size}, or another number of devices",
+        )
+
+
+def _has_module(name: str) -> bool:
+    """Without importing its packages, which are the user's code."""
+    top, *inner = name.split(".")
+    if not all(part.isidentifier() or "-" in part for part in (top, *inner)):
+        return False
+    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    for part in inner:
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+        folders = [os.path.join(folder, part) for folder in folders]
+    return spec is not None
+
+
+def _check_can_be_probed(given: dict[str, str | None]) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and "LOCAL_RANK" in os.environ:
+        raise UsageError(
+            "this was started by torchrun, but autobs-launch starts torchrun itself",
+            "write autobs-launch in place of torchrun; if the variables are left over, unset TORCHELASTIC_RUN_ID",
+        )
+    if "--no-python" in given:
+        raise UsageError("--no-python cannot be probed", "name the Python script that the program runs")
+    if (other := os.environ.get("PYTHON_EXEC")) and os.path.abspath(shutil.which(other) or other) != sys.executable:
+        raise UsageError(
+            f"PYTHON_EXEC is {other}, but trials run under {sys.executable}",
+            f"unset it, or run {other} -m autobs",
+        )
+
+
+def _pinned_size() -> int | None:
+    try:
+        size = variables.read(variables.BATCH_SIZE, int)
+    except ValueError as problem:
+        raise UsageError(str(problem), "unset it to search for a size") from None
+    if size and size > LARGEST_BATCH:
+        raise UsageError(f"{variables.BATCH_SIZE} cannot be {size}", f"give a size up to {LARGEST_BATCH:,}")
+    return size

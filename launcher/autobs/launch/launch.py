@@ -1,0 +1,98 @@
+"""One launch, from the call to the exec."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+from autobs.core.errors import LaunchError
+from autobs.core.plan import Plan
+from autobs.launch import decide, files, plan_file, remembered, report, retry, settings
+from autobs.launch.command_line import Call
+from autobs.launch.job import Job, check_global_batch, check_script, environment_for, find_job
+from autobs.launch.nodes import joint
+from autobs.launch.nodes.meeting import hides_behind_loopback, meeting_of
+from autobs.launch.nodes.team import Team
+from autobs.launch.output import Output
+from autobs.launch.trials.workshop import Workshop
+
+
+def launch(call: Call) -> None:
+    job, output = find_job(call, settings.gather(call.options)), Output()
+    with _team_for(job, output) as team:
+        with Workshop(job, team.check if team else lambda: None) as workshop:
+            check_script(job)
+            with output.working("looking for cards"):
+                job = workshop.count_ranks()
+            check_global_batch(job)
+            if team and not team.leads:
+                output.is_quiet = True
+                joint.follow(team, workshop)
+                plan = None
+            else:
+                _check_files(job)
+                plan = decide.find_plan(workshop, team, output)
+        plan = _announce(job, plan, team, output) if plan else _accept(job, team)
+
+    if job.options.launches:
+        if job.options.retry_on_oom:
+            retry.supervise(job, plan, team, output)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execve(plan.command[0], plan.command, environment_for(plan))
+
+
+def _team_for(job: Job, output: Output) -> contextlib.AbstractContextManager[Team | None]:
+    if job.shape.nodes == 1:
+        return contextlib.nullcontext()
+    if hides_behind_loopback(job.shape.host):
+        output.warning("this node's name resolves to loopback, which breaks gloo; set GLOO_SOCKET_IFNAME")
+    with output.working(f"waiting for {job.shape.nodes} nodes to meet"):
+        return Team(meeting_of(job), job.slurm.host if job.slurm else lambda _: None)
+
+
+def _check_files(job: Job) -> None:
+    if job.options.plan and not os.path.lexists(job.options.plan):
+        files.check_writable(Path(job.options.plan), "--plan")
+    if job.options.report:
+        files.check_writable(Path(job.options.report), "--report")
+
+
+def _announce(job: Job, plan: Plan, team: Team | None, output: Output) -> Plan:
+    options, port = job.options, team.run_port if team else None
+    plan = job.completed(plan, port)
+    if options.plan:
+        plan = job.completed(_lock(job, Path(options.plan), plan), port)
+    output.plan(plan)
+    if options.report:
+        try:
+            files.write_text(Path(options.report), report.page(plan, job.call.script))
+        except OSError as error:
+            output.warning(f"the report {options.report} could not be written: {error.strerror}")
+    if team:
+        team.propose(plan)
+    if options.json:
+        print(plan_file.dump(plan), end="", flush=True)
+    if options.launches and not remembered.store_launch(job, plan) and job.slurm and not options.plan:
+        output.warning("the plan could not be saved for a requeue; add --plan FILE")
+    return plan
+
+
+def _lock(job: Job, path: Path, plan: Plan) -> Plan:
+    """Of several jobs that search at once, the first to write decides for all."""
+    try:
+        if not os.path.lexists(path):
+            files.write_text(path, plan_file.dump(plan), replace=False)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise LaunchError(f"the plan {path} could not be written: {error.strerror}", "name another file") from None
+    return decide.read_for(job, path, "name another file") if path.is_file() else plan
+
+
+def _accept(job: Job, team: Team | None) -> Plan:
+    assert team
+    hint = "run the same command on every node"
+    return job.completed(
+        team.accept(lambda plan: plan_file.check_applies(plan, job, "the plan of node 0", hint)),
+        team.run_port,
+    )

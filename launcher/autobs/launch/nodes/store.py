@@ -1,0 +1,31 @@
+"""torch.distributed's TCPStore: the only part of torch that the launcher imports."""
+
+import functools
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+_TIMEOUT = timedelta(seconds=20)
+
+
+@functools.cache
+def load() -> Any:
+    # torch prints a native stack for each connection that closes.
+    is_ours = "TORCH_CPP_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+    from torch.distributed import TCPStore
+
+    if is_ours:
+        del os.environ["TORCH_CPP_LOG_LEVEL"]
+    return TCPStore
+
+
+def serve(listener: socket.socket) -> Any:
+    address, port = listener.getsockname()[:2]
+    host = "127.0.0.1" if address in ("::", "0.0.0.0") else address
+    return load()(host, port, None, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def connect(host: str, port: int) -> Any:
+    return load()(host, port, None, False, _TIMEOUT, wait_for_workers=False)

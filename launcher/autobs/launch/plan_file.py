@@ -1,0 +1,64 @@
+"""Plans as JSON, and whether one applies to a job."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from autobs.core import variables
+from autobs.core.arguments import TEMPLATES, has_template
+from autobs.core.errors import UsageError
+from autobs.core.plan import FORMAT_VERSION, Plan, typed_values
+from autobs.core.records import load
+from autobs.core.resize import is_consistent
+from autobs.launch.files import read_text
+from autobs.launch.job import Job
+
+
+def dump(plan: Plan) -> str:
+    return json.dumps(dataclasses.asdict(plan), indent=2) + "\n"
+
+
+def read(path: Path) -> Plan:
+    hint = "delete it to search again"
+    try:
+        text = read_text(path)
+    except ValueError as problem:
+        raise UsageError(f"the plan {path} {problem}", hint) from None
+    try:
+        data = json.loads(text)
+        version = data.get("version", FORMAT_VERSION) if isinstance(data, dict) else FORMAT_VERSION
+        if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+            message = f"the plan {path} has version {str(version)[:40]}, and this autobs reads {FORMAT_VERSION}"
+            raise UsageError(message, f"upgrade autobs, or {hint}")
+        plan = load(Plan, data)
+    except (ValueError, RecursionError) as problem:
+        raise UsageError(f"the plan {path} is damaged: {problem}", hint) from None
+    if not is_consistent(plan):
+        raise UsageError(
+            f"the plan {path} is damaged: its batch_size, lr or grad_accum disagrees with its edits or env",
+            f"{hint}; to choose the size yourself, also set {variables.BATCH_SIZE}",
+        )
+    return plan
+
+
+def check_applies(plan: Plan, job: Job, source: str, hint: str) -> None:
+    if difference := _difference(plan, job):
+        raise UsageError(f"{source} was made for {difference}", hint)
+
+
+def _difference(plan: Plan, job: Job) -> str:
+    if plan.world_size != job.world_size:
+        return f"a world size of {plan.world_size}, not {job.world_size}"
+    if job.pinned_size not in (None, plan.batch_size):
+        return f"batch size {plan.batch_size}, but {variables.BATCH_SIZE} is {job.pinned_size}"
+    if job.options.global_batch_size not in (None, plan.global_batch_size):
+        return f"a global batch of {plan.global_batch_size}, not {job.options.global_batch_size}"
+    typed = typed_values(job.call.args, plan.edits)
+    defaults = {name: edit.setting.value for edit in plan.edits for name in edit.setting.names}
+    for name in sorted(typed.keys() | plan.typed.keys()):
+        then, now = plan.typed.get(name, defaults.get(name)), typed.get(name)
+        is_respelt = now is None and name in defaults and any(typed.get(each) == then for each in defaults)
+        if then != now and not is_respelt:
+            return f"{name} {'not typed' if then is None else f'{then:g}'}, but it is now {'not typed' if now is None else f'{now:g}'}"
+    templates = [name for name in TEMPLATES if has_template(job.call.args, name) != (name in defaults)]
+    return f"a command {'with' if templates[0] in defaults else 'without'} {templates[0]}" if templates else ""

@@ -1,0 +1,122 @@
+"""The search from the first trial to the plan."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from autobs.core import failures, steering
+from autobs.core.choice import Choice
+from autobs.core.errors import LaunchError, NodeError, UsageError
+from autobs.core.options import Goal
+from autobs.core.plan import Plan, TrialRow, make_plan, trial_row
+from autobs.core.protocol import Depth
+from autobs.core.script.evidence import Evidence
+from autobs.core.script.model import Script
+from autobs.core.search import Guess
+from autobs.core.speed import TIMED_STEPS
+from autobs.core.trial import Trial
+from autobs.launch.command_line import check_ownership
+from autobs.launch.job import Job
+from autobs.launch.output import Output
+
+RunTrial = Callable[[Choice | None, Depth], Trial]
+
+_MOST_TRIALS = 100
+
+
+class Resumes(Exception):
+    """The script loads optimizer state, whose rate and schedule belong to an earlier size."""
+
+
+class Planner:
+    def __init__(self, job: Job, output: Output, guess: Guess | None) -> None:
+        self._job, self._output, self._guess = job, output, guess
+        self._trials: list[Trial] = []  # Also those that a later search has set aside.
+
+    @property
+    def rows(self) -> tuple[TrialRow, ...]:
+        return tuple(trial_row(trial, None) for trial in self._trials)
+
+    def plan(self, on_this_node: RunTrial, on_all_nodes: RunTrial | None) -> Plan:
+        if size := self._job.pinned_size:
+            return make_plan(self._understand(on_all_nodes or on_this_node, size), size, self._trials, pinned=True)
+        script = self._search_job(on_this_node, on_all_nodes) if on_all_nodes else self._search(on_this_node)
+        return make_plan(script, steering.best_size(script), self._trials)
+
+    def _search(self, run: RunTrial, *known: Trial) -> Script:
+        script = self._try(run, None, None, known)
+        most = self._job.options.max_trials or _MOST_TRIALS
+        while len(script.evidence.trials) < most and (choice := steering.next_choice(script, self._guess)):
+            script = self._try(run, choice, script)
+        return script
+
+    def _search_job(self, on_this_node: RunTrial, on_all_nodes: RunTrial) -> Script:
+        try:
+            script = self._search(on_this_node)
+            size = steering.best_size(script)
+        except (UsageError, NodeError):
+            raise
+        except LaunchError as error:
+            self._output.note(f"on one node, {error}; trying the whole job")
+            return self._search(on_all_nodes)
+        trial = self._run(on_all_nodes, script.choice(size), script)
+        self._output.trial(trial_row(trial, script), trial.notes)
+        if trial.fits and _behaves_alike(script, size, trial):
+            memory = trial.report.memory  # Of the fullest node.
+            alone = script.passed(size)
+            trials = [
+                replace(t, report=replace(t.report, memory=memory)) if t is alone else t for t in script.evidence.trials
+            ]
+            return Script(replace(script.evidence, trials=tuple(trials)))
+        self._output.note("the whole job does not run as this node did; searching on with all nodes")
+        return self._search(on_all_nodes, *[trial] * trial.maybe_too_large)
+
+    def _understand(self, run: RunTrial, size: int) -> Script:
+        """For a pinned size: only how to set it, and the rate."""
+        script = self._try(run, None, None)
+        if size != script.default:
+            script = self._try(run, script.choice(size), script)
+            if (trial := script.evidence.trials[-1]).refuses_size or trial.refuses_single_sample:
+                raise failures.script_failed(trial)
+            if script.size_seen(trial) not in (size, None) or script.batch.size_in(trial) is None:
+                message = f"the script did not train with the pinned size {size}"
+                raise LaunchError(message, "name its setting with --batch-arg NAME")
+        return script
+
+    def _try(
+        self, run: RunTrial, choice: Choice | None, script: Script | None, known: tuple[Trial, ...] = ()
+    ) -> Script:
+        job, trial = self._job, self._run(run, choice, script)
+        trials = (*script.evidence.trials, trial) if script else (trial, *known)
+        try:
+            if not script:
+                check_ownership(job.call, trial.report.options, not trial.fits, trial.output)
+            if trial.report.resumed and not job.pinned_size:
+                raise Resumes
+            failures.check(trial)
+            script = Script(Evidence(job.call.args, job.options, job.world_size, trials))
+        finally:
+            self._output.trial(trial_row(trial, script), trial.notes)
+        return script
+
+    def _run(self, run: RunTrial, choice: Choice | None, script: Script | None) -> Trial:
+        options = self._job.options
+        times = options.goal is Goal.FASTEST and not self._job.pinned_size
+        # If a whole trial has met no evaluation, the next will not either.
+        seeks = not script or not any(t.fits and not t.report.evaluated for t in script.evidence.trials)
+        what = f"batch size {choice.batch_size}" if choice else "the script as written"
+        with self._output.working(f"trial {len(self._trials) + 1}: {what}"):
+            self._trials.append(run(choice, Depth(options.trial_steps, TIMED_STEPS * times, seeks)))
+        return self._trials[-1]
+
+
+def _behaves_alike(script: Script, size: int, trial: Trial) -> bool:
+    """A script may derive its size, accumulation or rate from the number of ranks."""
+    alone = script.passed(size)
+    assert alone
+    rates = zip(alone.report.rates, trial.report.rates, strict=False)
+    return (
+        script.size_seen(trial) == script.size_seen(alone)
+        and (trial.report.grad_accum == alone.report.grad_accum)
+        and all(math.isclose(one, whole, rel_tol=1e-5) for one, whole in rates)
+    )

@@ -1,0 +1,73 @@
+"""What launches leave for later ones: a first guess in the cache, and plans in the state folder."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import platformdirs
+import psutil
+
+from autobs.core.options import Options
+from autobs.core.plan import Plan
+from autobs.core.records import load
+from autobs.core.search import Guess
+from autobs.core.units import GIB
+from autobs.launch import host, plan_file
+from autobs.launch.files import read_text, write_text
+from autobs.launch.job import Job
+
+
+def read_guess(job: Job) -> Guess | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        return None if job.options.no_cache else load(Guess, json.loads(read_text(_guess_path(job))))
+    return None
+
+
+def store_guess(job: Job, guess: Guess) -> None:
+    if not job.options.no_cache:
+        _store(_guess_path(job), json.dumps(dataclasses.asdict(guess)))
+
+
+def requeue_path(job: Job) -> Path | None:
+    return job.slurm and _path(platformdirs.user_state_path("autobs") / "jobs", job, job.slurm.job, _aims(job))
+
+
+def last_launch_path(job: Job) -> Path:
+    return _path(platformdirs.user_state_path("autobs") / "commands", job)
+
+
+def store_launch(job: Job, plan: Plan) -> bool:
+    """Returns whether a later launch can find the plan."""
+    paths = filter(None, (requeue_path(job), last_launch_path(job)))
+    return all([_store(path, plan_file.dump(plan)) for path in paths])
+
+
+def _guess_path(job: Job) -> Path:
+    hardware = host.likely_cards() or (os.uname().machine, psutil.virtual_memory().total // GIB)
+    return _path(platformdirs.user_cache_path("autobs"), job, _aims(job), job.nproc, job.shape.nodes, hardware)
+
+
+def _aims(job: Job) -> list[object]:
+    """The options that the answer depends on."""
+    ignored = {"plan", "report", "settings", "dry_run", "json", "no_cache", "keep", "retry_on_oom", "nproc"}
+    ignored |= {"trial_timeout", "node_timeout"}
+    # Only those that are set, so that a later release's new option leaves the keys as they are.
+    chosen = vars(job.options).items() - vars(Options()).items()
+    return sorted((name, str(value)) for name, value in chosen if name not in ignored)  # type: ignore[return-value, unused-ignore]
+
+
+def _path(folder: Path, job: Job, *more: object) -> Path:
+    script = job.call.script if job.call.is_module else os.path.abspath(job.call.script)
+    key = json.dumps([os.getcwd(), script, job.call.args, *more])
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+
+
+def _store(path: Path, text: str) -> bool:
+    try:
+        write_text(path, text)
+    except OSError:  # A read-only home.
+        return False
+    return True

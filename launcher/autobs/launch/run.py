@@ -1,0 +1,100 @@
+"""torchrun as a child process, with an ear on its errors."""
+
+import contextlib
+import ctypes
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import termios
+import time
+import tty
+
+from autobs.core.oom import Cause, classify_text
+from autobs.core.plan import Plan
+from autobs.core.protocol import Failure
+from autobs.core.trial import is_echo
+from autobs.launch import host
+from autobs.launch.job import environment_for
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_REMEMBERED_BYTES = 1 << 20
+_ERROR_LINE = r"(?:\[\w+\]: ?)*([\w.]*(?:Error|Exception)\b.*)"
+_CHAIN_LINE = r"During handling of the above|was the direct cause of"
+
+
+class Run:
+    def __init__(self, plan: Plan) -> None:
+        # A terminal stays a terminal, for the script's progress bars.
+        self._errors, theirs = os.openpty() if os.isatty(2) else os.pipe()
+        if os.isatty(2):
+            tty.setraw(theirs)
+            termios.tcsetwinsize(theirs, termios.tcgetwinsize(2))
+        self._heard, self._kills = b"", host.oom_kills()
+        # In a group of its own, or Ctrl-C would reach it twice.
+        self._process = subprocess.Popen(
+            plan.command, env=environment_for(plan), stderr=theirs, process_group=0, preexec_fn=_follow_parent
+        )
+        os.close(theirs)
+        self._is_stopped = False
+        self.status: int | None = None
+        self.ended = float("inf")
+        self.ran_out_of_memory = False
+
+    def send(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def stop(self) -> None:
+        if not self._is_stopped:
+            self._is_stopped = True
+            self.send(signal.SIGTERM)
+
+    def listen(self) -> None:
+        """Pass on its errors for a moment."""
+        if self.status is not None:
+            time.sleep(0.05)
+            return
+        self._relay(0.05)
+        if (status := self._process.poll()) is None:
+            return
+        deadline = time.monotonic() + 1  # A process that it left behind may write for ever.
+        while self._relay(0) and time.monotonic() < deadline:
+            pass
+        os.close(self._errors)
+        text = self._heard.decode(errors="replace")
+        was_killed = bool(re.search(r"exitcode *: -9", text)) and host.oom_kills() > self._kills
+        self.ran_out_of_memory = status != 0 and not self._is_stopped and (was_killed or ends_in_memory_error(text))
+        self.status, self.ended = status, time.monotonic()
+
+    def _relay(self, timeout: float) -> bool:
+        data = b""
+        if select.select([self._errors], [], [], timeout)[0]:
+            with contextlib.suppress(OSError):  # A terminal's way to say that it is closed.
+                data = os.read(self._errors, 1 << 16)
+            time.sleep(0 if data else timeout)
+        self._heard = (self._heard + data)[-_REMEMBERED_BYTES:]
+        with contextlib.suppress(OSError):
+            sys.stderr.buffer.write(data)
+            sys.stderr.buffer.flush()
+        return bool(data)
+
+
+def _follow_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, *map(ctypes.c_ulong, (signal.SIGTERM, 0, 0, 0)))
+
+
+def ends_in_memory_error(output: str) -> bool:
+    """Only the error that ended the script counts, with those it wraps: an earlier one was survived."""
+    last: list[str] = []
+    is_chained = False
+    for line in output.splitlines():
+        if "ChildFailedError" in line:  # torchrun's own, after all others.
+            break
+        if re.search(_CHAIN_LINE, line):
+            is_chained = True
+        elif (error := re.fullmatch(_ERROR_LINE, line)) and not is_echo(Failure(Cause.OTHER, line)):
+            last, is_chained = [*last * is_chained, error[1]], False
+    return any(classify_text(error).too_large for error in last)

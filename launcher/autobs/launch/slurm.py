@@ -1,0 +1,99 @@
+"""What SLURM's variables say about this job."""
+
+import itertools
+import os
+import re
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from autobs.core.errors import UsageError
+from autobs.core.units import MIB
+
+_FIRST_SPECIAL_STEP = 2**32 - 16  # The batch script's, and salloc's shell.
+
+
+@dataclass(frozen=True)
+class Slurm:
+    environ: Mapping[str, str]
+
+    def _text(self, name: str) -> str:
+        return self.environ.get(f"SLURM_{name}", "").strip()
+
+    def _number(self, name: str) -> int | None:
+        if not (text := self._text(name)):
+            return None
+        if not text.isdecimal() or len(text) > 18:
+            raise UsageError(f"SLURM_{name} cannot be {text[:80]!r}", "unset it, and let SLURM set it")
+        return int(text)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the variables came along to another machine, as they do into a saved environment."""
+        task, node = self._number("TASK_PID"), self.environ.get("SLURMD_NODENAME", "")
+        ancestors = [os.getpid(), *(parent.pid for parent in psutil.Process().parents())]
+        is_here = node.partition(".")[0] == socket.gethostname().partition(".")[0]
+        return bool(task and node) and task not in ancestors and not is_here
+
+    @property
+    def job(self) -> tuple[str, str, str]:
+        """It stays the same when the job is requeued."""
+        return self._text("CLUSTER_NAME"), self._text("JOB_ID"), self._text("ARRAY_TASK_ID")
+
+    @property
+    def step(self) -> str:
+        return f"{self._text('JOB_ID')}.{self._text('STEP_ID')}.{self.restarts}"
+
+    @property
+    def restarts(self) -> int:
+        return self._number("RESTART_COUNT") or 0
+
+    @property
+    def in_step(self) -> bool:
+        """Whether srun started this on each node. A shell from `srun --pty` runs on one only."""
+        is_shell = self._text("PTY_PORT") or (self._number("STEP_ID") or 0) >= _FIRST_SPECIAL_STEP
+        return bool(self._text("STEP_NODELIST")) and not is_shell
+
+    @property
+    def nodes(self) -> int:
+        in_step = self.in_step and self._number("STEP_NUM_NODES")
+        return in_step or self._number("JOB_NUM_NODES") or self._number("NNODES") or 1
+
+    @property
+    def tasks(self) -> int:
+        return (self._number("STEP_NUM_TASKS") or self._number("NTASKS") or self.nodes) if self.in_step else 1
+
+    @property
+    def node_rank(self) -> int:
+        return self._number("NODEID") or 0
+
+    def host(self, node_rank: int) -> str | None:
+        names = re.findall(r"(?:[^,[]|\[[^]]*])+", self._text("STEP_NODELIST"))
+        return next(itertools.islice(itertools.chain(*map(_expand, names)), node_rank, None), None)
+
+    @property
+    def cards(self) -> int | None:
+        return self._number("GPUS_ON_NODE") or None
+
+    @property
+    def memory_bytes(self) -> int | None:
+        shares = {"NODE": 1, "CPU": self._number("CPUS_ON_NODE") or 1, "GPU": self.cards or 1}
+        amounts = [each * count for unit, count in shares.items() if (each := self._number(f"MEM_PER_{unit}"))]
+        return min(amounts) * MIB if amounts else None
+
+
+def _expand(name: str) -> Iterator[str]:
+    """Lists keep their order and padding: `rack[1-2]-n[03,01]` starts with `rack1-n03`."""
+    if not (match := re.fullmatch(r"([^[]*)\[(\d[\d,-]*)](.*)", name)):
+        yield name
+        return
+    for low, high in re.findall(r"(\d+)(?:-(\d+))?", match[2]):
+        for number in range(int(low), int(high or low) + 1):
+            yield from (f"{match[1]}{number:0{len(low)}}{rest}" for rest in _expand(match[3]))
+
+
+def current(environ: Mapping[str, str] = os.environ) -> Slurm | None:
+    slurm = Slurm(environ)
+    return slurm if environ.get("SLURM_JOB_ID") and not slurm.is_stale else None

@@ -1,0 +1,1 @@
+"""Runs trials on this node: the launcher's end of the processes in `autobs.probe`."""

@@ -1,0 +1,126 @@
+"""Starts this node's trials, one at a time, from a warm process."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Self
+
+import psutil
+
+from autobs.core.choice import Choice
+from autobs.core.errors import LaunchError, UsageError
+from autobs.core.protocol import Card, Depth, Limits, Request
+from autobs.core.records import load
+from autobs.core.trial import Trial
+from autobs.core.units import MIB, count
+from autobs.launch import host, ports
+from autobs.launch.job import Job
+from autobs.launch.trials import places, ranks
+from autobs.launch.trials.guard import Room
+from autobs.launch.trials.keeper import Keeper
+from autobs.launch.trials.logs import Logs
+from autobs.launch.trials.ranks import Span
+from autobs.launch.trials.running import RunningTrial
+
+_PARENT_BYTES = 500 * MIB  # The warm process now, and torchrun's agent in the real run.
+_NO_LANDLOCK = "this system has no Landlock, so native code and subprocesses in a trial can change your files"
+
+
+class Workshop:
+    def __init__(self, job: Job, pulse: Callable[[], None]) -> None:
+        self.job, self._pulse = job, pulse
+        self._keeper: Keeper | None = None
+        self.speculates, self._trials = True, 0
+        self._imports: tuple[str, ...] = ()
+        self._logs = Logs()
+        self._notes: tuple[str, ...] = ()
+        free, allowed = host.free_memory(), job.slurm and job.slurm.memory_bytes
+        # SLURM may add up the processes' resident memory, shared pages and all.
+        self._counted = allowed and allowed - psutil.Process().memory_info().rss
+        self._host_bytes = min(free, self._counted or free)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close()
+        if isinstance(error, LaunchError):
+            self._logs.keep_those_named_by(error)
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.close()
+        self._keeper = None
+
+    def stop_speculating(self) -> None:
+        """From now on, import nothing sooner than the script does."""
+        if self.speculates:
+            self.speculates = False
+            self.close()
+
+    def warm(self) -> Keeper:
+        if not self._keeper:
+            self._keeper = Keeper(self._pulse)
+            is_sealed = self._keeper.ask("warm_up", program=ranks.program_of(self.job), speculate=self.speculates)
+            self._notes = () if is_sealed else (_NO_LANDLOCK,)
+        return self._keeper
+
+    @functools.cached_property
+    def cards(self) -> tuple[Card, ...]:
+        found = self.warm().ask("find_cards")
+        if found is None:
+            raise LaunchError("torch could not list the devices", "check its installation", output=self.warm().log())
+        return tuple(load(Card, card) for card in found)
+
+    def count_ranks(self) -> Job:
+        """The job with one rank for each card, unless the user or SLURM said how many."""
+        job = self.job
+        if job.counts_cards and job.options.nproc in ("gpu", "xpu") and not self.cards:
+            raise UsageError(f"--nproc {job.options.nproc} finds no card", "give a number of ranks")
+        if job.counts_cards and (len(self.cards) or 1) != job.nproc:
+            self.job = replace(job, nproc=len(self.cards) or 1)
+            self.close()  # It was warmed for another number of ranks.
+        return self.job
+
+    def run(self, choice: Choice | None, depth: Depth) -> Trial:
+        """A trial on this node alone."""
+        while True:
+            with ports.bind() as port, self.start(choice, depth, Span(ports.number(port))) as running:
+                trial = running.wait()
+            if not trial.report.stale_import:
+                return trial
+
+    @contextlib.contextmanager
+    def start(self, choice: Choice | None, depth: Depth, span: Span) -> Iterator[RunningTrial]:
+        job, limits, keeper = self.job, self._limits(), self.warm()
+        if self._imports and self.speculates:
+            keeper.ask("learn", modules=self._imports)
+        self._trials += 1
+        folder, shared = (os.path.join(keeper.scratch, name) for name in (str(self._trials), "shared"))
+        for each in (folder, shared):
+            os.makedirs(each, exist_ok=True)
+        local, ours = range(job.nproc), choice.variables if choice else {}
+        args = tuple(ranks.args_of(job, choice, rank) for rank in local)
+        variables = tuple(ranks.variables_of(job, span, rank) | ours for rank in local)
+        request = Request(folder, shared, args, variables, limits, depth)
+        room = Room(self._host_bytes, self._counted, places.scratch_room(folder, self._host_bytes))
+        blank = Trial.begun(choice, span.nodes * job.nproc, self._notes)
+        running = RunningTrial(keeper, request, blank, room, job.options.trial_timeout, self._logs, self._pulse)
+        yield running
+        self._imports = running.imports if self._trials <= 2 else ()
+        if running.found_stale_import:
+            self.stop_speculating()
+        else:
+            keeper.end_trial(folder)
+
+    def _limits(self) -> Limits:
+        job, options = self.job, self.job.options
+        if 0 < len(self.cards) < job.nproc:
+            raise UsageError(
+                f"{job.nproc} ranks were asked for, but this node has {count(len(self.cards), 'card')}",
+                f"use --nproc {len(self.cards)}, or set CUDA_VISIBLE_DEVICES= to train on the CPU",
+            )
+        share = max(self._host_bytes - _PARENT_BYTES, MIB) // job.nproc
+        return Limits(share, host.free_shared_memory() // job.nproc, options.memory_limit, options.margin, self.cards)

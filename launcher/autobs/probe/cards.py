@@ -1,0 +1,33 @@
+"""Lists the accelerators. It starts their runtime, so it runs in a process that then exits."""
+
+from typing import Any
+
+from autobs.core.protocol import Card
+
+
+def find() -> list[Card]:
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    backend: Any = accelerator and torch.get_device_module(accelerator.type)
+    if not (accelerator and hasattr(backend, "mem_get_info")):  # Such as MPS, whose memory is the host's.
+        return []
+    cards = []
+    for index in range(backend.device_count()):
+        facts = backend.get_device_properties(index)
+        uuid = str(getattr(facts, "uuid", index))
+        used = _used_bytes(uuid, facts.total_memory) if accelerator.type == "cuda" else None
+        cards.append(Card(accelerator.type, facts.name, uuid, facts.total_memory, used))
+    return cards
+
+
+def _used_bytes(uuid: str, total: int) -> int | None:
+    """NVML needs no context of its own, which would count as used."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        free = int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")).free)
+    except pynvml.NVMLError:  # ROCm, or a MIG slice.
+        return None
+    return max(total - free, 0)

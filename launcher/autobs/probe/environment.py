@@ -1,0 +1,36 @@
+"""Watches Python code read and set environment variables."""
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from autobs.probe.patching import Hook, around
+
+
+def on_read(callback: Callable[[str], None]) -> None:
+    @around(type(os.environ), "__getitem__", in_children=True)
+    def _(read: Hook, environ: object, name: str | bytes) -> object:
+        if isinstance(name, str) and _caller().f_code.co_name not in ("copy", "__iter__"):
+            callback(name)
+        return read(environ, name)
+
+
+def on_change(callback: Callable[[str, str], None]) -> None:
+    """`callback` gets the variable's name and the file whose code is changing it."""
+
+    @around(type(os.environ), "__setitem__")
+    def _(write: Hook, environ: dict[str, str], name: str, value: str) -> None:
+        if isinstance(name, str) and os.environ._data.get(os.fsencode(name)) != os.fsencode(value):  # type: ignore[attr-defined]
+            frame = _caller()
+            while frame.f_back and frame.f_code.co_name in ("setdefault", "update"):
+                frame = frame.f_back
+            callback(name, frame.f_code.co_filename)
+        write(environ, name, value)
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, around.__module__):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,21 @@
+"""Brings a trial's overlay to the interpreters that it starts, such as spawned loader workers."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_here = os.path.dirname(__file__)
+sys.path[:] = [path for path in sys.path if path != _here]
+
+try:
+    from autobs.probe import child
+except (ImportError, SyntaxError):  # Another Python. Landlock still holds it back.
+    pass
+else:
+    child.enter()
+
+# This file hides the system's own.
+_spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+if _spec and _spec.loader:
+    _spec.loader.exec_module(importlib.util.module_from_spec(_spec))

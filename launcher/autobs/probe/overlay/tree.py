@@ -1,0 +1,230 @@
+"""A copy-on-write view of the file system. All its state is on disk, so the ranks of a trial share it.
+
+`root/new/<path>` holds what was written. A mark in `root/gone` hides a real path and all below it.
+"""
+
+import contextlib
+import errno
+import hashlib
+import os
+import posix  # The calls of `os` before they are redirected.
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autobs.core.protocol import WRITTEN_FOLDER
+from autobs.core.units import GIB
+
+_LARGEST_COPY = GIB
+_MOST_LINKS = 40
+_NOT_FILES = ("/dev", "/proc", "/sys")
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str  # Absolute, with links resolved, as the script would see it.
+    copy: str  # Where it goes when it is written.
+    written: int = 0  # The mode of the copy, or 0 if there is none.
+    real: int = 0  # The mode of the real file, or 0 if it is missing or hidden.
+
+    @property
+    def mode(self) -> int:
+        return self.written or self.real
+
+    @property
+    def is_direct(self) -> bool:
+        return self.path == self.copy
+
+    @property
+    def is_merged(self) -> bool:
+        return stat.S_ISDIR(self.written) and stat.S_ISDIR(self.real)
+
+    @property
+    def current(self) -> str:
+        return self.path if self.is_merged or (self.real and not self.written) else self.copy
+
+
+class Tree:
+    root = ""
+    writable: tuple[str, ...] = ()
+
+    @property
+    def _new(self) -> str:
+        return f"{self.root}/{WRITTEN_FOLDER}"
+
+    def create(self) -> None:
+        _make_folders(self._new)
+        _make_folders(f"{self.root}/gone")
+
+    def as_seen(self, path: str) -> str:
+        return (path.removeprefix(self._new) or "/") if _is_under(path, self._new) else path
+
+    def find(self, path: str, follow: bool = True) -> Place:
+        """Walk `path` as the kernel would. A link in either layer may lead into the other."""
+        start = path if path.startswith("/") else f"{posix.getcwd()}/{path}"
+        names, links = self.as_seen(start).split("/")[::-1], 0
+        trail = [Place("", self._new, stat.S_IFDIR, stat.S_IFDIR)]
+        while names:
+            name = names.pop()
+            if name in ("", ".", ".."):
+                trail = trail[:-1] if name == ".." and len(trail) > 1 else trail
+                continue
+            place = self._child(trail[-1], name)
+            if place.path in _NOT_FILES:
+                whole = "/".join((place.path, *reversed(names)))
+                return Place(whole, whole)
+            if stat.S_ISLNK(place.mode) and (follow or names):
+                if (links := links + 1) > _MOST_LINKS:
+                    raise failure(errno.ELOOP)
+                target = posix.readlink(place.current)
+                names += target.split("/")[::-1]
+                trail = trail[:1] if target.startswith("/") else trail
+            else:
+                trail.append(place)
+        return trail[-1] if trail[-1].path else Place("/", self._new, stat.S_IFDIR, stat.S_IFDIR)
+
+    def _child(self, parent: Place, name: str) -> Place:
+        path = f"{parent.path.rstrip('/')}/{name}"
+        if parent.is_direct or path in self.writable:
+            return Place(path, path, real=_mode(path))
+        if not parent.written:
+            return Place(path, self._new + path, real=parent.real and _mode(path))
+        visible = parent.real and not _mode(self._mark(path))
+        return Place(path, self._new + path, _mode(self._new + path), _mode(path) if visible else 0)
+
+    def _mark(self, path: str) -> str:
+        return f"{self.root}/gone/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+
+    def children(self, folder: Place) -> Iterator[Place]:
+        names = posix.listdir(folder.current)
+        if folder.is_merged:
+            names = list(dict.fromkeys(names + posix.listdir(folder.copy)))
+        return (place for name in names if (place := self._child(folder, name)).mode)
+
+    def for_creating(self, place: Place) -> str:
+        if place.mode and not place.is_direct:
+            raise failure(errno.EEXIST)
+        return self._prepare(place)
+
+    def for_writing(self, place: Place, keep_content: bool = True) -> str:
+        if place.written or (place.real and not (stat.S_ISREG(place.real) or stat.S_ISDIR(place.real))):
+            return place.copy if place.written else place.path  # A pipe or a device holds no content.
+        self._prepare(place)
+        if place.real and not place.is_direct:
+            _copy(place, keep_content)
+        return place.copy
+
+    def _prepare(self, place: Place) -> str:
+        parent = self.find(os.path.dirname(place.path))
+        if place.is_direct and (parent.is_direct or parent.real):
+            return place.path
+        if not stat.S_ISDIR(parent.mode):
+            raise failure(errno.ENOTDIR if parent.mode else errno.ENOENT)
+        _make_folders(os.path.dirname(place.copy))
+        return place.copy
+
+    def remove(self, place: Place, folder: bool) -> None:
+        if place.is_direct:
+            return posix.rmdir(place.path) if folder else posix.unlink(place.path)
+        if not place.mode:
+            raise failure(errno.ENOENT)
+        if stat.S_ISDIR(place.mode) != folder:
+            raise failure(errno.ENOTDIR if folder else errno.EISDIR)
+        if folder and any(self.children(place)):
+            raise failure(errno.ENOTEMPTY)
+        self._hide(place)
+        if place.written:
+            posix.rmdir(place.copy) if folder else posix.unlink(place.copy)
+        return None
+
+    def _hide(self, place: Place) -> None:
+        if place.real and not place.is_direct:
+            _make_folders(os.path.dirname(place.copy))
+            posix.close(posix.open(self._mark(place.path), os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def rename(self, old: Place, new: Place) -> None:
+        if old.is_direct and new.is_direct:
+            return posix.rename(old.path, new.path)
+        is_folder = stat.S_ISDIR(old.mode)
+        if not old.mode:
+            raise failure(errno.ENOENT)
+        if old.path == new.path:
+            return None
+        if _is_under(new.path, old.path):
+            raise failure(errno.EINVAL)
+        self._prepare(new)
+        if new.mode and (is_folder or stat.S_ISDIR(new.mode)):
+            self.remove(new, is_folder)
+        if is_folder and old.real and not old.is_direct:
+            posix.mkdir(new.copy)
+            for child in list(self.children(old)):
+                self.rename(child, self.find(f"{new.path}/{os.path.basename(child.path)}", follow=False))
+            return self.remove(self.find(old.path), folder=True)
+        if stat.S_ISLNK(old.mode) and not old.written and not old.is_direct:
+            posix.symlink(posix.readlink(old.path), self._prepare(old))
+        elif not stat.S_ISLNK(old.mode):
+            self.for_writing(old)
+        _move(old.copy, new.copy)
+        self._hide(new)
+        return self._hide(old)
+
+
+def failure(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def _is_under(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")
+
+
+def _mode(path: str) -> int:
+    try:
+        return posix.lstat(path).st_mode
+    except OSError:
+        return 0
+
+
+def _make_folders(path: str) -> None:
+    if not _mode(path):
+        _make_folders(os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):  # Another rank was quicker.
+            posix.mkdir(path)
+
+
+def _move(old: str, new: str) -> None:
+    try:
+        posix.rename(old, new)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # A kept folder may lie on another file system than scratch space.
+            raise
+        import shutil
+
+        shutil.move(old, new)
+
+
+def _copy(place: Place, keep_content: bool) -> None:
+    if stat.S_ISDIR(place.real):
+        return _make_folders(place.copy)
+    facts = posix.stat(place.path)
+    if keep_content and facts.st_size > _LARGEST_COPY:
+        raise OSError(errno.EACCES, "Permission denied: the file is too large for a trial to change a copy")
+    # Under another name first, so that no rank sees half a copy.
+    partial = f"{place.copy}.{posix.getpid()}.partial"
+    with _open(partial, os.O_CREAT | os.O_WRONLY, stat.S_IMODE(place.real)) as target:
+        if keep_content:
+            with _open(place.path, os.O_RDONLY) as source:
+                while chunk := posix.read(source, 1 << 20):
+                    posix.write(target, chunk)
+    posix.utime(partial, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    if _mode(place.copy):
+        return posix.unlink(partial)
+    return posix.rename(partial, place.copy)
+
+
+@contextlib.contextmanager
+def _open(path: str, flags: int, mode: int = 0) -> Iterator[int]:
+    handle = posix.open(path, flags, mode)
+    try:
+        yield handle
+    finally:
+        posix.close(handle)

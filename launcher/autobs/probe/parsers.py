@@ -1,0 +1,141 @@
+"""Learns a script's numeric settings from the parser that it uses. A new kind of parser is one function."""
+
+import argparse
+import functools
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from autobs.core.arguments import Setting, is_name
+from autobs.core.units import parse_number
+from autobs.probe.patching import Hook, around, when_imported
+from autobs.probe.reporter import Reporter
+
+
+def watch(reporter: Reporter) -> None:
+    for module, install in (
+        ("argparse", _watch_argparse),
+        ("jsonargparse", _watch_jsonargparse),
+        ("click.core", _watch_click),
+        ("typer._click.core", _watch_click),
+        ("hydra._internal.hydra", _watch_hydra),
+    ):
+        when_imported(module, functools.partial(install, reporter))
+
+
+def _is_command_line(args: Iterable[str] | None) -> bool:
+    """Libraries also use parsers for lists of their own."""
+    return args is None or all(word in sys.argv for word in args)
+
+
+def _add_options(reporter: Reporter, names: Iterable[str]) -> None:
+    reporter.update(options=tuple(dict.fromkeys((*reporter.report.options, *names))))
+
+
+def _add_settings(reporter: Reporter, settings: Iterable[Setting]) -> None:
+    by_name = {setting.name: setting for setting in (*reporter.report.settings, *settings)}
+    reporter.update(settings=tuple(by_name.values()))
+
+
+def _setting(names: Sequence[str], value: Any, label: str = "", before: str | None = None) -> Iterator[Setting]:
+    """One setting, or none if `value` is neither a number nor unset."""
+    names = sorted(filter(is_name, names), key=lambda name: not name.startswith("--"))
+    if names and (value is None or parse_number(value) is not None):
+        yield Setting(names[0], parse_number(value), tuple(names[1:]), before, label)
+
+
+def _watch_argparse(reporter: Reporter, _: ModuleType) -> None:
+    @around(argparse.ArgumentParser, "parse_known_args")
+    def _parse(parse: Hook, parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+        args = None if args is None else list(args)
+        if not _is_command_line(args):
+            return parse(parser, args, namespace)
+        _add_options(reporter, parser._option_string_actions)
+        namespace, rest = parse(parser, args, namespace)
+        _add_settings(reporter, _argparse_settings(parser, sys.argv[1:] if args is None else args, namespace))
+        return namespace, rest
+
+
+def _argparse_settings(parser: argparse.ArgumentParser, args: list[str], values: Any) -> Iterator[Setting]:
+    options = parser._option_string_actions
+    stops = {"--"}  # Words after which this parser takes no more options.
+    for action in parser._actions:
+        if action.nargs == argparse.PARSER:
+            stops.update(action.choices or ())
+        elif action.nargs == argparse.REMAINDER and (rest := getattr(values, action.dest, None)):
+            stops.add((action.option_strings or rest)[0])
+    before = next((word for word in args if word in stops), None)
+    typed = {word.partition("=")[0] for word in args if word.startswith("--") and word != "--"} - options.keys()
+    for action in parser._actions:
+        if action.nargs in (None, "?"):
+            short = [
+                word
+                for word in sorted(typed)
+                if parser.allow_abbrev and {options[name] for name in options if name.startswith(word)} == {action}
+            ]
+            value = getattr(values, action.dest, None)
+            yield from _setting([*action.option_strings, *short], value, action.dest, before)
+
+
+def _watch_jsonargparse(reporter: Reporter, module: ModuleType) -> None:
+    @around(module.ArgumentParser, "parse_args")
+    def _(parse: Hook, parser: Any, args: Any = None, *more: Any, **options: Any) -> Any:
+        if not _is_command_line(args):
+            return parse(parser, args, *more, **options)
+        _add_options(reporter, parser._option_string_actions)
+        values = parse(parser, args, *more, **options)
+        if not getattr(parser, "parent_parser", None):  # A subcommand's values are not yet complete.
+            _add_settings(reporter, _jsonargparse_settings(parser, values))
+        return values
+
+
+def _jsonargparse_settings(parser: Any, values: Any) -> Iterator[Setting]:
+    commands = getattr(parser, "_subcommands_action", None)
+    if commands and (chosen := values.get(commands.dest)):
+        yield from _jsonargparse_settings(commands.choices[chosen], values[chosen])
+        return
+    linked = {action.target[0] for action in parser._actions if type(action).__name__ == "ActionLink"}
+    for key, value in _flatten(values.as_dict()):
+        if key not in linked:
+            yield from _setting([f"--{key}", *{f"--{key.replace('.init_args.', '.')}"} - {f"--{key}"}], value)
+
+
+def _watch_click(reporter: Reporter, click: ModuleType) -> None:
+    @around(click.Command, "parse_args")
+    def _(parse: Hook, command: Any, context: Any, args: list[str]) -> Any:
+        if not _is_command_line(args):
+            return parse(command, context, args)
+        options = [parameter for parameter in command.params if parameter.opts[0].startswith("-")]
+        _add_options(reporter, (name for option in options for name in option.opts))
+        stop = "--" if "--" in args else None
+        rest = parse(command, context, args)
+        for option in options:
+            value = context.params.get(option.name)
+            _add_settings(reporter, _setting(option.opts, value, option.name, rest[0] if rest else stop))
+        return rest
+
+
+def _watch_hydra(reporter: Reporter, module: ModuleType) -> None:
+    @around(module.Hydra, "compose_config")
+    def _(compose: Hook, *args: Any, **options: Any) -> Any:
+        config = compose(*args, **options)
+        if options.get("from_shell", True):
+            # Overrides must stand together, so a new one goes before any option that follows them.
+            typed = options.get("overrides") or ()
+            following = itertools.dropwhile(lambda word: word not in typed, sys.argv[1:])
+            last = next((word for word in following if word.startswith("-")), None)
+            # An interpolation is no number here, so only its source counts.
+            values = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
+            pairs = [(key, value) for key, value in _flatten(values) if not key.startswith("hydra.")]
+            _add_settings(reporter, (s for key, value in pairs for s in _setting([key], value, before=last)))
+        return config
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,71 @@
+"""Hooks into other people's modules, whether they are imported already or not."""
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[..., Any]
+
+
+def around(owner: Any, name: str, *, in_children: bool = False) -> Callable[[Hook], None]:
+    """Replace `owner.name` by the decorated hook, which gets the original as its first argument.
+
+    Forked children, such as loader workers, call the original unless `in_children` is set.
+    """
+
+    def install(hook: Hook) -> None:
+        original, process = getattr(owner, name, None), os.getpid()
+        if original is None:  # Another version of the library.
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if in_children or os.getpid() == process:
+                return hook(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        setattr(owner, name, wrapper)
+
+    return install
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    if name in sys.modules:
+        callback(sys.modules[name])
+        return
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    _finder.waiting.setdefault(name, []).append(callback)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        callbacks = self.waiting.pop(name)  # So that the other finders answer.
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.waiting[name] = callbacks
+        # A class as the loader serves all built-in modules, and must not be changed for one.
+        if spec is None or spec.loader is None or isinstance(spec.loader, type):
+            return spec
+
+        @around(spec.loader, "exec_module", in_children=True)
+        def _(execute: Hook, module: ModuleType) -> None:
+            execute(module)
+            for callback in self.waiting.pop(module.__name__, ()):
+                callback(module)
+
+        return spec
+
+
+_finder = _Finder()

@@ -1,0 +1,140 @@
+"""Imports libraries once, for all trials, as long as a fork stays safe and changes nothing.
+
+An import cannot be undone, so each is tried in a fork. If it went well the fork carries on in its
+parent's place, and if not it exits.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+
+import psutil
+
+from autobs.core.protocol import Program
+from autobs.probe import environment, imports
+
+_DEVICE_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
+_HARMLESS_THREADS = ("jemalloc_bg_thd",)  # It restarts itself after a fork.
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_GOOD, _SKIP, _STOP = b"g", b"s", b"x"
+
+
+class Preloader:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._read: set[str] = set()
+        self._skipped: set[str] = set()
+        self._is_over = sys.platform != "linux"
+        self.read_early: set[str] = set()  # By imports that ran sooner than the script runs them.
+        environment.on_read(self._read.add)
+
+    def load_leading(self, speculate: bool) -> None:
+        self._load(imports.leading(self._program), early=False)
+        if speculate and "torch" in sys.modules:
+            self.load_modules(["torch._dynamo"])  # Every optimizer imports it.
+
+    def load_modules(self, names: Sequence[str]) -> None:
+        self._load([f"import {name}" for name in names if name not in sys.modules], early=True)
+
+    def _load(self, statements: Iterable[str], early: bool) -> None:
+        groups: dict[str, list[str]] = {}
+        for statement in statements:
+            groups.setdefault(statement.split()[1].partition(".")[0], []).append(statement)
+        for package, group in groups.items():
+            if self._is_over or package in self._skipped:
+                continue
+            if early and all(statement.split()[1] in sys.modules for statement in group):
+                continue
+            if package in sys.stdlib_module_names:
+                _run(group)
+            elif (verdict := self._try_in_fork(group)) != _GOOD:
+                self._skipped.add(package)
+                # What the script imports next may depend on what this one did.
+                self._is_over = verdict == _STOP and not early
+            elif early:
+                self.read_early |= self._read
+        gc.freeze()  # Or each trial's collector would copy every page.
+
+    def _try_in_fork(self, statements: Sequence[str]) -> bytes:
+        reading, writing = os.pipe()
+        if fork := os.fork():
+            os.close(writing)
+            verdict = _await(fork, reading, self._program.timeout)
+            if verdict == _GOOD:
+                os._exit(0)
+            os.close(reading)
+            os.kill(fork, signal.SIGKILL)
+            os.waitpid(fork, 0)
+            return verdict
+        verdict = _STOP
+        try:
+            verdict = self._judge(statements)
+        finally:
+            os.write(writing, verdict)
+            if verdict != _GOOD:
+                os._exit(0)
+        os.close(reading)
+        os.close(writing)
+        return verdict
+
+    def _judge(self, statements: Sequence[str]) -> bytes:
+        users, had_check = imports.user_files(), _NVML_CHECK in os.environ
+        os.environ.setdefault(_NVML_CHECK, "1")  # Asking whether there is a card then starts none.
+        self._read.clear()
+        complete = _run(statements)
+        if not had_check:
+            del os.environ[_NVML_CHECK]
+        if imports.user_files() != users or psutil.Process().children() or not _forks_safely():
+            return _STOP
+        return _GOOD if complete and self._read.isdisjoint(self._program.varying) else _SKIP
+
+
+def _run(statements: Sequence[str]) -> bool:
+    """Whether any could be imported. If the script needs one that cannot, it will say so itself."""
+    failures = 0
+    gc.disable()
+    for statement in statements:
+        try:
+            exec(statement, {})
+        except Exception:
+            failures += 1
+    gc.enable()
+    return failures < len(statements)
+
+
+def _await(process: int, pipe: int, timeout: float) -> bytes:
+    """An import may be slow, but not idle for as long as a trial may be."""
+    worked = None
+    while not select.select([pipe], [], [], timeout)[0]:
+        earlier, worked = worked, sum(psutil.Process(process).cpu_times()[:2])
+        if worked - (earlier or 0) < timeout / 20:
+            return _STOP
+    return os.read(pipe, 1) or _STOP
+
+
+def _forks_safely() -> bool:
+    torch = sys.modules.get("torch")
+    if not (child := os.fork()):
+        backends = [getattr(torch, name, None) for name in ("cuda", "xpu")]
+        os._exit(any(backend and backend._is_in_bad_fork() for backend in backends))
+    if os.waitpid(child, 0)[1] or threading.active_count() > 1:
+        return False
+    # Libraries that prepare for a fork have stopped their threads by now.
+    threads = [_read_link_or_text(f"/proc/self/task/{task}/comm") for task in os.listdir("/proc/self/task")]
+    files = [_read_link_or_text(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+    others = [name for name in threads if name and name not in _HARMLESS_THREADS]
+    return len(others) == 1 and not any(file.startswith(_DEVICE_FILES) for file in files)
+
+
+def _read_link_or_text(path: str) -> str:
+    with contextlib.suppress(OSError):
+        if os.path.islink(path):
+            return os.readlink(path)
+        with open(path) as file:
+            return file.read().strip()
+    return ""

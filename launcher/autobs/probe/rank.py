@@ -1,0 +1,92 @@
+"""One rank of a trial, from the fork to the moment it waits to be killed."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Set
+from typing import TYPE_CHECKING, NoReturn
+
+from autobs.core import variables
+from autobs.core.protocol import STACK_SIGNAL, Program, Request, output_file, stack_file
+from autobs.probe import child, environment, imports, overlay, parsers, script
+from autobs.probe.patching import when_imported
+from autobs.probe.reporter import Reporter, failure_of
+from autobs.probe.watch.host import HostMeter
+
+if TYPE_CHECKING:
+    from autobs.probe.watch.training import Training
+
+
+def run(program: Program, request: Request, rank: int, read_early: Set[str], file_bytes: int) -> NoReturn:
+    reporter = Reporter(request.folder, rank)
+    reporter.update(pid=os.getpid())
+    _separate(request, rank)
+    host = HostMeter(request.limits, file_bytes)
+    watching: list[Training] = []
+
+    def watch_torch(_: object) -> None:
+        from autobs.probe.watch.hooks import Hooks
+        from autobs.probe.watch.training import Training
+
+        watching.append(Training(reporter, request, host))
+        Hooks(watching[0])
+
+    _watch_variables(reporter, read_early)
+    parsers.watch(reporter)
+    when_imported("torch", watch_torch)
+
+    process, status = os.getpid(), 0
+    try:
+        script.run(program, request.args[rank])
+        if not reporter.report.steps:  # It may train in a thread.
+            threading._shutdown()  # type: ignore[attr-defined]
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr)
+        if status and stop.__context__ and watching and failure_of(stop).cause.too_large:
+            watching[0].meter.fail(stop)
+    except BaseException as error:
+        sys.stderr.write(failure_of(error).traceback)
+        if watching:
+            watching[0].meter.fail(error)
+        reporter.halt(failure=failure_of(error))
+    if os.getpid() != process:  # The script forked, and this is its child.
+        os._exit(status)
+    if watching and not status:
+        watching[0].meter.check(with_workers=True)
+    reporter.update(exit_status=status, imports=imports.safe_to_preload())
+    os._exit(status)
+
+
+def _separate(request: Request, rank: int) -> None:
+    """Become what torchrun would have started."""
+    os.setsid()
+    log = os.open(os.path.join(request.folder, output_file(rank)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    stacks = os.open(os.path.join(request.folder, stack_file(rank)), os.O_WRONLY | os.O_CREAT, 0o600)
+    faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.update(request.ranks[rank])
+    overlay.move(request.folder)
+    child.prepare(request.folder, rank)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()  # Or every rank would draw the same numbers.
+
+
+def _watch_variables(reporter: Reporter, read_early: Set[str]) -> None:
+    def on_read(name: str) -> None:
+        if name in variables.ALL and name not in reporter.report.variables_read:
+            reporter.update(variables_read=(*reporter.report.variables_read, name))
+
+    def on_change(name: str, file: str) -> None:
+        if not imports.is_library(file):
+            imports.note_changed_variable()
+            if name in read_early:
+                reporter.halt(stale_import=True)
+
+    environment.on_read(on_read)
+    environment.on_change(on_change)

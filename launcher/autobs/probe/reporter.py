@@ -1,0 +1,61 @@
+"""Tells the launcher what a rank has seen, as it happens: a rank can be killed at any moment."""
+
+import dataclasses
+import json
+import os
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+from autobs.core import oom
+from autobs.core.protocol import REPORTS_FILE, Failure, Report
+
+_OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + "/probe/"
+_TICK_SECONDS = 0.05
+
+
+class Reporter:
+    def __init__(self, folder: str, rank: int) -> None:
+        self.report = Report()
+        self._path, self._rank, self._written = os.path.join(folder, REPORTS_FILE), rank, 0.0
+
+    def update(self, **values: Any) -> None:
+        changes = {name: value for name, value in values.items() if getattr(self.report, name) != value}
+        if changes:
+            self.report = dataclasses.replace(self.report, **changes)
+            self._write(changes)
+
+    def tick(self) -> None:
+        """Show progress that changes nothing in the report."""
+        if time.monotonic() - self._written > _TICK_SECONDS:
+            self._write({})
+
+    def halt(self, **values: Any) -> NoReturn:
+        """Wait to be killed. An exit would fail the other ranks, and an exception could be caught."""
+        self.update(**values)
+        while True:
+            threading.Event().wait()
+
+    def _write(self, changes: dict[str, Any]) -> None:
+        line = json.dumps({"rank": self._rank, **changes}, default=dataclasses.asdict) + "\n"
+        # Opened each time, since scripts close descriptors. One appending write keeps the line whole.
+        handle = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        os.write(handle, line.encode())
+        os.close(handle)
+        self._written = time.monotonic()
+
+
+def failure_of(error: BaseException, in_use: int = 0) -> Failure:
+    shown = traceback.TracebackException.from_exception(error)
+    if error.__traceback__ is None:  # It is only just being raised.
+        shown.stack = traceback.extract_stack()
+    link: traceback.TracebackException | None = shown
+    while link:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_OUR_FILES)]
+        link = link.__cause__ or link.__context__
+    lines = [line for line in "".join(shown.format_exception_only()).splitlines() if line[:1].strip()]
+    # An error from a loader worker quotes the worker's traceback, which ends with the real one.
+    summary = lines[-1 if "in DataLoader worker" in lines[0] else 0][:400]
+    text = "".join(shown.format())
+    return Failure(oom.classify(error), summary, text, wanted_bytes=in_use + oom.requested_bytes(text))

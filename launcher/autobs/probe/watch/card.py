@@ -1,0 +1,86 @@
+"""Measures a rank's memory on its cards, and turns the margin into a limit in the allocator."""
+
+from typing import Any
+
+import torch
+
+from autobs.core.protocol import Limits, Memory
+
+DEFAULT_MARGIN = 0.05
+
+
+class CardMeter:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._kind = limits.cards[0].kind if limits.cards else None
+        self._cards: dict[int, _Card] = {}
+
+    @property
+    def backend(self) -> Any:
+        """`torch.cuda` or its like, once the script has started it."""
+        backend = self._kind and torch.get_device_module(self._kind)
+        return backend if backend and backend.is_initialized() else None
+
+    def measure(self, resting: bool) -> Memory | None:
+        """The fullest card, or None while the script uses none."""
+        if backend := self.backend:
+            for index in range(backend.device_count()):
+                if index not in self._cards and backend.memory_reserved(index):
+                    self._cards[index] = _Card(backend, index, self._limits)
+        memories = [card.measure(resting) for card in self._cards.values()]
+        return max(memories, key=lambda memory: memory.load, default=None)
+
+    def synchronize(self) -> None:
+        for index in self._cards:
+            self.backend.synchronize(index)
+
+    def is_capturing(self) -> bool:
+        return bool(self._kind == "cuda" and self.backend and torch.cuda.is_current_stream_capturing())
+
+    def is_on_side_stream(self) -> bool:
+        return self._kind == "cuda" and any(
+            torch.cuda.current_stream(index) != torch.cuda.default_stream(index) for index in self._cards
+        )
+
+
+class _Card:
+    def __init__(self, backend: Any, index: int, limits: Limits) -> None:
+        self._backend, self._index, self._limits = backend, index, limits
+        properties = backend.get_device_properties(index)
+        self._name = properties.name
+        # By UUID, since a script may change the visible cards.
+        known = [card for card in limits.cards if card.uuid == str(getattr(properties, "uuid", index))]
+        self._others_bytes = known[0].used_bytes if known else None
+        self._our_fraction, self._script_fraction = None, 1.0
+        self._peak = 0
+        self._resting: int | None = None
+
+    def measure(self, resting: bool) -> Memory:
+        backend, index, limits = self._backend, self._index, self._limits
+        free, total = backend.mem_get_info(index)
+        stats = backend.memory_stats_as_nested_dict(index)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
+        # The context, NCCL and the like. What others used before the trial is not this job's.
+        outside = max(total - free - reserved - (self._others_bytes or 0), 0)
+        limit = min(
+            free + reserved + outside,
+            limits.memory_limit or total,
+            int(self._fraction_of_script() * total) + outside,
+        )
+        budget = int(limit * (1 - (DEFAULT_MARGIN if limits.margin is None else limits.margin)))
+        self._cap(max(budget - outside, 1) / total)
+        self._peak = max(self._peak, allocated["peak"])  # Scripts reset the allocator's own.
+        if resting:
+            self._resting = min(allocated["current"], self._resting or total)
+        return Memory(self._name, self._peak + outside, (self._resting or 0) + outside, limit, budget)
+
+    def _fraction_of_script(self) -> float:
+        read = getattr(self._backend, "get_per_process_memory_fraction", None)
+        if read and (fraction := read(self._index)) != self._our_fraction:
+            self._script_fraction = fraction
+        return self._script_fraction
+
+    def _cap(self, fraction: float) -> None:
+        if hasattr(self._backend, "get_per_process_memory_fraction"):
+            self._backend.set_per_process_memory_fraction(fraction, self._index)
+            self._our_fraction = self._backend.get_per_process_memory_fraction(self._index)

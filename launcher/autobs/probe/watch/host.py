@@ -1,0 +1,71 @@
+"""Measures a rank's host memory, and caps it so that a trial never draws the OOM killer."""
+
+import contextlib
+import os
+import resource
+import sys
+
+import psutil
+
+from autobs.core.protocol import Limits, Memory
+from autobs.core.units import GIB, KIB, MIB
+
+DEFAULT_MARGIN = 0.15
+_LIBRARY_PAGES = 400 * MIB  # More file pages than this are mapped data, which the kernel can drop.
+_THREAD_STACK = 8 * MIB
+
+
+def status() -> dict[str, int]:
+    """This process's memory in bytes, under the kernel's names."""
+    if sys.platform != "linux":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {"VmHWM": peak, "VmRSS": psutil.Process().memory_info().rss, "RssFile": 0}
+    with open("/proc/self/status") as file:
+        rows = [line.split() for line in file if line.endswith("kB\n")]
+    return {name.rstrip(":"): int(value) * KIB for name, value, _ in rows}
+
+
+class HostMeter:
+    def __init__(self, limits: Limits, inherited_file_bytes: int) -> None:
+        """A forked process counts a library's pages only when it touches them again."""
+        self._limits, self._inherited = limits, inherited_file_bytes
+        self.limit = min(limits.host_bytes, limits.memory_limit or limits.host_bytes)
+        self.budget = int(self.limit * (1 - (DEFAULT_MARGIN if limits.margin is None else limits.margin)))
+        self._original_cap = resource.getrlimit(resource.RLIMIT_DATA)
+        self._peak = self.workers_bytes = 0
+        self._resting: int | None = None
+        if not limits.cards:
+            # Loosely, while libraries load: they reserve much that they never touch.
+            self._cap(limits.host_bytes + GIB)
+
+    def measure(self, resting: bool, queued_bytes: int) -> Memory:
+        now = status()
+        files = now.get("RssFile", 0)
+        adjustment = min(max(files, self._inherited), _LIBRARY_PAGES) - files + self.workers_bytes + queued_bytes
+        self._peak = max(self._peak, now["VmHWM"] + adjustment)
+        if resting:
+            self._resting = min(now["VmRSS"] + adjustment - queued_bytes, self._resting or self._peak)
+        return Memory("CPU", self._peak, self._resting or 0, self.limit, self.budget)
+
+    def count_workers(self) -> None:
+        total = 0
+        for worker in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                total += worker.memory_full_info().uss
+        self.workers_bytes = max(self.workers_bytes, total)
+
+    def enforce(self) -> None:
+        stacks = _THREAD_STACK * (
+            16 + 2 * int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or os.cpu_count() or 1)
+        )
+        self._cap(self.budget + stacks)
+
+    def release(self) -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, self._original_cap)
+
+    def _cap(self, resident_bytes: int) -> None:
+        """The kernel caps reserved memory, so allow what is reserved now and the room that is left."""
+        now, (soft, hard) = status(), self._original_cap
+        if "VmData" in now:
+            cap = now["VmData"] + max(resident_bytes - now["VmRSS"], 64 * MIB)
+            resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))

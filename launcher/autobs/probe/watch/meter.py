@@ -1,0 +1,71 @@
+"""A rank's memory wherever it trains, and the verdict when it is too much."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from autobs.core.oom import Cause
+from autobs.core.protocol import Failure, Limits, Memory
+from autobs.core.units import format_bytes
+from autobs.probe.reporter import Reporter, failure_of
+from autobs.probe.watch.card import CardMeter
+from autobs.probe.watch.host import DEFAULT_MARGIN, HostMeter
+
+_GLANCE_SECONDS = 0.05
+
+
+class Meter:
+    def __init__(self, reporter: Reporter, limits: Limits, host: HostMeter, queued: Callable[[], int]) -> None:
+        self._reporter, self._limits, self._host, self._queued = reporter, limits, host, queued
+        self.cards = CardMeter(limits)
+        self.on_cards = False
+        self._checked = 0.0
+
+    def glance(self) -> None:
+        """A check that is cheap enough for every batch."""
+        if time.monotonic() - self._checked > _GLANCE_SECONDS:
+            self.check()
+
+    def check(self, resting: bool = False, with_workers: bool = False) -> Memory:
+        if with_workers and self._queued():
+            self._host.count_workers()
+        memory = self._measure(resting)
+        if problem := self._problem(memory):
+            self._reporter.halt(memory=memory, failure=Failure(Cause.MEMORY, problem))
+        # With cards in reach, only a step shows that the script stays on the CPU.
+        if self.on_cards:
+            self._host.release()
+        elif not self._limits.cards or self._reporter.report.steps:
+            self._host.enforce()
+        self._reporter.update(memory=memory)
+        self._checked = time.monotonic()
+        return memory
+
+    def fail(self, error: BaseException) -> NoReturn:
+        self._host.release()
+        with contextlib.suppress(Exception):  # The error may have left the card unusable.
+            self._reporter.update(memory=self._measure(resting=False))
+        memory = self._reporter.report.memory
+        self._reporter.halt(failure=failure_of(error, memory.peak_bytes if memory else 0))
+
+    def _measure(self, resting: bool) -> Memory:
+        on_card = self.cards.measure(resting)
+        self.on_cards = on_card is not None
+        return on_card or self._host.measure(resting, self._queued())
+
+    def _problem(self, memory: Memory) -> str:
+        queued, limits = self._queued(), self._limits
+        needs = (
+            ("it", memory.peak_bytes, memory.budget_bytes),
+            ("its loader's /dev/shm", queued, limits.shm_bytes),
+            (
+                "its loader's host memory",
+                queued + self._host.workers_bytes,
+                limits.host_bytes * (1 - DEFAULT_MARGIN),
+            ),
+        )
+        too_much = (
+            f"{what} needs {format_bytes(need)} of {format_bytes(room)}" for what, need, room in needs if need > room
+        )
+        return next(too_much, "")

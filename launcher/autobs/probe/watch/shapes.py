@@ -1,0 +1,54 @@
+"""The sizes of samples and batches, however they are nested."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_DEEPEST = 6
+
+
+def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The arrays, texts and lists of numbers in `value`, each with the path that leads to it."""
+    if isinstance(value, int | float) or value is None or depth > _DEEPEST:
+        return
+    if (isinstance(value, list) and (not value or isinstance(value[0], int | float))) or isinstance(value, str | bytes) or isinstance(getattr(value, "shape", None), tuple):
+        yield path, value
+    else:
+        for key, part in _parts(value):
+            yield from leaves(part, f"{path}/{key}", depth + 1)
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return enumerate(value) if len(value) <= 8 else (("*", part) for part in value)
+    if isinstance(value, Mapping) or callable(getattr(value, "items", None)):
+        return value.items()
+    if dataclasses.is_dataclass(value):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    if hasattr(value, "getbands"):  # A PIL image.
+        return (("width", [0] * value.width), ("height", [0] * value.height))
+    return ()
+
+
+def extents(value: Any) -> tuple[int, ...]:
+    return tuple(int(length) for _, leaf in leaves(value) for length in getattr(leaf, "shape", ()))
+
+
+def byte_count(value: Any) -> int:
+    return sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(value))
+
+
+def measure(sample: Any) -> tuple[int, dict[str, int]]:
+    """The elements in a sample, and the length of each axis that padding could stretch."""
+    elements, characters, axes = 0, 0, {}
+    for path, leaf in leaves(sample):
+        if isinstance(leaf, str | bytes):
+            characters += len(leaf)
+            continue
+        count = 1
+        for axis, length in enumerate((len(leaf),) if isinstance(leaf, list) else leaf.shape):
+            axes[f"{path}:{axis}"] = max(axes.get(f"{path}:{axis}", 0), length)
+            count *= length
+        elements += count
+    # Text beside real arrays is only a name or a caption.
+    return (elements, axes) if elements > 16 else (elements + characters, axes)

@@ -1,0 +1,29 @@
+"""Lets the ranks decide together. One that stopped or ended an epoch alone would hang the others."""
+
+import time
+
+import torch.distributed as dist
+
+_PATIENCE_SECONDS = 30
+_YES = 1 << 24
+
+
+class Vote:
+    def __init__(self) -> None:
+        self._round = 0
+        self._alone = False
+
+    def any(self, yes: bool) -> bool:
+        """It uses the store, since a collective would allocate on the card."""
+        if self._alone or not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return yes
+        self._round += 1
+        store, key = dist.distributed_c10d._get_default_store(), f"autobs/vote/{self._round}"
+        tally, deadline = store.add(key, 1 + _YES * yes), time.monotonic() + _PATIENCE_SECONDS
+        while tally % _YES < dist.get_world_size():
+            if time.monotonic() > deadline:  # Some ranks take no optimizer steps.
+                self._alone = True
+                break
+            time.sleep(0.002)
+            tally = store.add(key, 0)
+        return bool(tally >= _YES)
