@@ -12,7 +12,7 @@ from autobs.core.script.model import UNKNOWN_LENGTH_BOUND, Script
 from autobs.core.script.rates import Case
 from autobs.core.units import count
 
-# docs/goals.md has the measurements behind these.
+# docs/scaling.md has the measurements behind these.
 FEW_STEPS = 20
 LARGE_GROWTH = 16
 

@@ -56,9 +56,10 @@ def _occurrences(args: Sequence[str]) -> Iterator[_Occurrence]:
             yield _Occurrence(joined[1], index, joined[0])
         elif short := re.fullmatch(r"(-[A-Za-z])\.?\d.*", word):
             yield _Occurrence(short[1], index, short[1])
-        elif re.fullmatch(_NAME, word) and (word[0] == "-" or "." in word.strip(".")):
+        elif re.fullmatch(_NAME, word):
             # A dotted key without dashes is yacs's style, unless it is a file's name.
-            if parse_number(following) is not None or (word[0] == "-" and following[:1] != "-"):
+            is_flag, is_key = word[0] == "-", "." in word.strip(".")
+            if ((is_flag or is_key) and parse_number(following) is not None) or (is_flag and following[:1] != "-"):
                 yield _Occurrence(word, index + 1, "")
 
 

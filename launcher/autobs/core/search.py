@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from autobs.core.sizes import Sizes
 
-WORTHWHILE_GAIN = 0.03
+WORTHWHILE_GAIN = 0.04
 TARGET_LOAD = 0.985  # Allocators cannot fill their last blocks.
 FRAGMENTED_LOAD = 0.8  # A failure above this predicted load does not discredit the line.
 FREE_PREDICTIONS = 3
@@ -20,7 +20,7 @@ FREE_PREDICTIONS = 3
 class Result:
     size: int
     fits: bool
-    load: float | None = None  # Peak memory as a share of the budget.
+    load: float | None = None  # Peak memory as a share of the budget. For a failure, at least.
     resting_load: float = 0.0  # The part of it that stays between steps.
     step_seconds: tuple[float, ...] = ()
 
@@ -58,6 +58,7 @@ def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = Non
     aim = middle if ceiling < math.inf else high
     if measured:
         predicted, is_line = _predict(measured)
+        predicted = min(predicted, _overshoot_bound(measured[-1], results))
         if best and is_line and predicted < min(high, max(low, best * (1 + WORTHWHILE_GAIN))):
             return None
         if not _may_predict(results, sizes, low, high):
@@ -66,7 +67,7 @@ def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = Non
             aim = predicted
         elif ceiling > predicted * FRAGMENTED_LOAD:
             misses = sum(not r.fits and r.size < predicted * 1.1 for r in results)
-            aim = max(middle, math.ceil(ceiling / (1 + WORTHWHILE_GAIN * max(1, misses))))
+            aim = max(middle, ceiling / (1 + WORTHWHILE_GAIN * max(1, misses) ** 2))
     return sizes.at_most(min(max(aim, low), high))
 
 
@@ -94,6 +95,13 @@ def _predict(measured: Sequence[Result]) -> tuple[float, bool]:
     if slope < steepest / 4:  # Flat: the optimizer step still sets the peak, and a kink lies ahead.
         return max(last.size + room / max(slope, steepest / 16), last.size * 2), False
     return last.size + room / min(slope, steepest), True
+
+
+def _overshoot_bound(passed: Result, results: Sequence[Result]) -> float:
+    """A failure that was measured above the budget shows how steep the line is at least."""
+    load = passed.load or 0
+    slopes = [(r.load - load) / (r.size - passed.size) for r in results if not r.fits and r.load and r.load > 1]
+    return passed.size + (TARGET_LOAD - load) / max(slopes) if slopes and max(slopes) > 0 else math.inf
 
 
 def _may_predict(results: Sequence[Result], sizes: Sizes, low: int, high: int) -> bool:

@@ -77,7 +77,7 @@ def _resolve(word: str) -> tuple[str, bool]:
 
 def _take(words: list[str], name: str, takes_value: bool, call: Call) -> tuple[str, ...]:
     """Move one option from `words` to `call`, and return it as it was typed."""
-    typed = (words.pop(0),)
+    typed: tuple[str, ...] = (words.pop(0),)
     value = typed[0].partition("=")[2] if "=" in typed[0] else None if typed[0][1] == "-" else typed[0][2:] or None
     if takes_value and value is None:
         if not words or words[0] == "--" or _spelling(words[0]) in _AFTER_SCRIPT:

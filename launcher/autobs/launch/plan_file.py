@@ -59,6 +59,10 @@ def _difference(plan: Plan, job: Job) -> str:
         then, now = plan.typed.get(name, defaults.get(name)), typed.get(name)
         is_respelt = now is None and name in defaults and any(typed.get(each) == then for each in defaults)
         if then != now and not is_respelt:
-            return f"{name} {'not typed' if then is None else f'{then:g}'}, but it is now {'not typed' if now is None else f'{now:g}'}"
+            return f"{name} {_as_typed(then)}, but it is now {_as_typed(now)}"
     templates = [name for name in TEMPLATES if has_template(job.call.args, name) != (name in defaults)]
     return f"a command {'with' if templates[0] in defaults else 'without'} {templates[0]}" if templates else ""
+
+
+def _as_typed(value: float | None) -> str:
+    return "not typed" if value is None else f"{value:.10g}"

@@ -32,7 +32,8 @@ def store_guess(job: Job, guess: Guess) -> None:
 
 
 def requeue_path(job: Job) -> Path | None:
-    return job.slurm and _path(platformdirs.user_state_path("autobs") / "jobs", job, job.slurm.job, _aims(job))
+    folder = platformdirs.user_state_path("autobs") / "jobs"
+    return _path(folder, job, job.slurm.job, _aims(job)) if job.slurm else None
 
 
 def last_launch_path(job: Job) -> Path:
@@ -42,7 +43,8 @@ def last_launch_path(job: Job) -> Path:
 def store_launch(job: Job, plan: Plan) -> bool:
     """Returns whether a later launch can find the plan."""
     paths = filter(None, (requeue_path(job), last_launch_path(job)))
-    return all([_store(path, plan_file.dump(plan)) for path in paths])
+    stored = [_store(path, plan_file.dump(plan)) for path in paths]
+    return all(stored)
 
 
 def _guess_path(job: Job) -> Path:
@@ -50,13 +52,13 @@ def _guess_path(job: Job) -> Path:
     return _path(platformdirs.user_cache_path("autobs"), job, _aims(job), job.nproc, job.shape.nodes, hardware)
 
 
-def _aims(job: Job) -> list[object]:
+def _aims(job: Job) -> list[tuple[str, str]]:
     """The options that the answer depends on."""
     ignored = {"plan", "report", "settings", "dry_run", "json", "no_cache", "keep", "retry_on_oom", "nproc"}
     ignored |= {"trial_timeout", "node_timeout"}
     # Only those that are set, so that a later release's new option leaves the keys as they are.
     chosen = vars(job.options).items() - vars(Options()).items()
-    return sorted((name, str(value)) for name, value in chosen if name not in ignored)  # type: ignore[return-value, unused-ignore]
+    return sorted((name, str(value)) for name, value in chosen if name not in ignored)
 
 
 def _path(folder: Path, job: Job, *more: object) -> Path:

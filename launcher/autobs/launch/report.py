@@ -10,13 +10,16 @@ from autobs.launch import summary
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 280, 64, 24, 30, 44
 _STYLE = """
-:root { color-scheme: light dark; --ink: #1c2128; --soft: #59636e; --rule: #d8dee4; --good: #1a7f37; --bad: #cf222e; --mark: #0969da }
+:root { color-scheme: light dark }
+:root { --ink: #1c2128; --soft: #59636e; --rule: #d8dee4; --good: #1a7f37; --bad: #cf222e; --mark: #0969da }
 @media (prefers-color-scheme: dark) {
   :root { --ink: #e6edf3; --soft: #9198a1; --rule: #30363d; --good: #3fb950; --bad: #ff7b72; --mark: #58a6ff }
 }
-body { font: 16px/1.5 system-ui, sans-serif; color: var(--ink); max-width: 46rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+body { font: 16px/1.5 system-ui, sans-serif; color: var(--ink); overflow-wrap: anywhere }
+body { max-width: 46rem; margin: 2rem auto; padding: 0 1rem }
 h1 { margin-bottom: 0 } h2 { margin-top: 2rem; font-size: 1.15rem } p.lead, small { color: var(--soft) }
-table { border-collapse: collapse; width: 100% } th { font-weight: 600 } th, td:not(:last-child) { overflow-wrap: normal }
+table { border-collapse: collapse; width: 100% }
+th { font-weight: 600 } th, td:not(:last-child) { overflow-wrap: normal }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid var(--rule) }
 pre { white-space: pre-wrap; padding: .8rem; border: 1px solid var(--rule); border-radius: 6px; font-size: .85rem }
 svg { width: 100%; height: auto; font-size: 12px } svg text { fill: var(--soft) } .grid { stroke: var(--rule) }
@@ -30,6 +33,7 @@ def page(plan: Plan, script: str) -> str:
     unit, name = (GIB, "GiB") if budget >= 2 * GIB else (MIB, "MiB")
     memory = _chart(plan, name, lambda row: row.peak_bytes / unit, budget / unit)
     speed = _chart(plan, "samples/s", lambda row: row.samples_per_second or 0)
+    facts = "".join(f"<tr><th>{escape(label)}</th><td>{escape(value)}</td></tr>" for label, value in summary.rows(plan))
     remarks = [*(f"Warning: {text}." for text in plan.warnings), *(f"Note: {text}." for text in plan.notes)]
     return f"""<!doctype html>
 <html lang="en">
@@ -49,7 +53,7 @@ def page(plan: Plan, script: str) -> str:
 {speed}
 <small>Only --goal fastest times enough ordinary steps to compare sizes. Other goals show their few steps.</small>
 <h2>Plan</h2>
-<table>{"".join(f"<tr><th>{escape(label)}</th><td>{escape(value)}</td></tr>" for label, value in summary.rows(plan))}</table>
+<table>{facts}</table>
 {"".join(f"<p>{escape(remark)}</p>" for remark in remarks)}
 <pre>{escape(summary.command(plan))}</pre>
 <h2>Trials</h2>

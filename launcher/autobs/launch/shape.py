@@ -32,13 +32,13 @@ def find_shape(given: Mapping[str, str | None], slurm: Slurm | None) -> Shape:
     if backend not in ("static", "c10d"):
         raise UsageError(f"the nodes cannot agree on a plan over {backend}", "use --rdzv-backend c10d")
     host, port = _split(endpoint) if endpoint else (given.get("--master-addr"), given.get("--master-port"))
-    if not (host := host or (step and step.host(0))):
+    if not (host := host or (step.host(0) if step else None)):
         raise UsageError(f"the {nodes} nodes have no address to meet at", "add --master-addr HOST and --node-rank N")
     default_port = _C10D_PORT if backend == "c10d" else _STATIC_PORT
     number = _whole("the port", port, 1, 65535) if port else None if step and not endpoint else default_port
     if backend == "c10d" and endpoint:
         return Shape(nodes, None, host, number)
-    rank = given.get("--node-rank") or (step and str(step.node_rank))
+    rank = given.get("--node-rank") or (str(step.node_rank) if step else None)
     return Shape(nodes, _whole("--node-rank", rank or "0", 0, nodes - 1), host, number)
 
 

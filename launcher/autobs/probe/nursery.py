@@ -64,7 +64,7 @@ class _Nursery:
         def start(index: int) -> int:
             def run_rank() -> NoReturn:
                 self._channel.close()
-                rank.run(self._program, request, index, self._preloader.read_early, file_bytes)
+                rank.run(self._program, request, index, self._preloader.speculation, file_bytes)
 
             return _fork(run_rank)
 

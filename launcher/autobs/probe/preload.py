@@ -11,17 +11,27 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import psutil
 
 from autobs.core.protocol import Program
 from autobs.probe import environment, imports
+from autobs.probe.leading import Import, leading_imports
 
 _DEVICE_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)  # It restarts itself after a fork.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _GOOD, _SKIP, _STOP = b"g", b"s", b"x"
+
+
+@dataclass
+class Speculation:
+    """What was imported sooner than the script would, and so is wrong if the script prepares for it."""
+
+    variables: set[str] = field(default_factory=set)  # That these imports read.
+    packages: set[str] = field(default_factory=set)  # Whose native code may have read any variable.
 
 
 class Preloader:
@@ -30,34 +40,38 @@ class Preloader:
         self._read: set[str] = set()
         self._skipped: set[str] = set()
         self._is_over = sys.platform != "linux"
-        self.read_early: set[str] = set()  # By imports that ran sooner than the script runs them.
+        self.speculation = Speculation()
         environment.on_read(self._read.add)
 
     def load_leading(self, speculate: bool) -> None:
-        self._load(imports.leading(self._program), early=False)
+        found = leading_imports(self._program)
+        self._load([each for each in found if not each.is_early])
+        if speculate and not self._is_over:
+            early = [each for each in found if each.is_early]
+            new = {each.package for each in early} - sys.modules.keys() - sys.stdlib_module_names
+            self._load(early)
+            self.speculation.packages = new & sys.modules.keys()
         if speculate and "torch" in sys.modules:
             self.load_modules(["torch._dynamo"])  # Every optimizer imports it.
 
     def load_modules(self, names: Sequence[str]) -> None:
-        self._load([f"import {name}" for name in names if name not in sys.modules], early=True)
+        self._load([Import(f"import {name}", is_early=True) for name in names if name not in sys.modules])
 
-    def _load(self, statements: Iterable[str], early: bool) -> None:
-        groups: dict[str, list[str]] = {}
-        for statement in statements:
-            groups.setdefault(statement.split()[1].partition(".")[0], []).append(statement)
-        for package, group in groups.items():
+    def _load(self, found: Sequence[Import]) -> None:
+        for package in dict.fromkeys(each.package for each in found):
+            group = [each.source for each in found if each.package == package]
             if self._is_over or package in self._skipped:
                 continue
-            if early and all(statement.split()[1] in sys.modules for statement in group):
+            if all(source.removeprefix("import ") in sys.modules for source in group):
                 continue
             if package in sys.stdlib_module_names:
                 _run(group)
             elif (verdict := self._try_in_fork(group)) != _GOOD:
                 self._skipped.add(package)
                 # What the script imports next may depend on what this one did.
-                self._is_over = verdict == _STOP and not early
-            elif early:
-                self.read_early |= self._read
+                self._is_over = verdict == _STOP and not found[0].is_early
+            elif found[0].is_early:
+                self.speculation.variables |= self._read
         gc.freeze()  # Or each trial's collector would copy every page.
 
     def _try_in_fork(self, statements: Sequence[str]) -> bytes:

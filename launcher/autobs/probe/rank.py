@@ -1,17 +1,18 @@
 """One rank of a trial, from the fork to the moment it waits to be killed."""
 
+import builtins
 import faulthandler
 import os
 import signal
 import sys
 import threading
-from collections.abc import Set
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from autobs.core import variables
 from autobs.core.protocol import STACK_SIGNAL, Program, Request, output_file, stack_file
 from autobs.probe import child, environment, imports, overlay, parsers, script
 from autobs.probe.patching import when_imported
+from autobs.probe.preload import Speculation
 from autobs.probe.reporter import Reporter, failure_of
 from autobs.probe.watch.host import HostMeter
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from autobs.probe.watch.training import Training
 
 
-def run(program: Program, request: Request, rank: int, read_early: Set[str], file_bytes: int) -> NoReturn:
+def run(program: Program, request: Request, rank: int, speculation: Speculation, file_bytes: int) -> NoReturn:
     reporter = Reporter(request.folder, rank)
     reporter.update(pid=os.getpid())
     _separate(request, rank)
@@ -33,7 +34,7 @@ def run(program: Program, request: Request, rank: int, read_early: Set[str], fil
         watching.append(Training(reporter, request, host))
         Hooks(watching[0])
 
-    _watch_variables(reporter, read_early)
+    _watch_variables(reporter, speculation)
     parsers.watch(reporter)
     when_imported("torch", watch_torch)
 
@@ -77,7 +78,15 @@ def _separate(request: Request, rank: int) -> None:
         numpy_random.seed()  # Or every rank would draw the same numbers.
 
 
-def _watch_variables(reporter: Reporter, read_early: Set[str]) -> None:
+def _watch_variables(reporter: Reporter, speculation: Speculation) -> None:
+    awaited, plain_import = set(speculation.packages), builtins.__import__
+
+    def noting_import(name: str, *args: Any, **kwargs: Any) -> Any:
+        awaited.discard(name.partition(".")[0])
+        if not awaited and builtins.__import__ is noting_import:
+            builtins.__import__ = plain_import
+        return plain_import(name, *args, **kwargs)
+
     def on_read(name: str) -> None:
         if name in variables.ALL and name not in reporter.report.variables_read:
             reporter.update(variables_read=(*reporter.report.variables_read, name))
@@ -85,8 +94,9 @@ def _watch_variables(reporter: Reporter, read_early: Set[str]) -> None:
     def on_change(name: str, file: str) -> None:
         if not imports.is_library(file):
             imports.note_changed_variable()
-            if name in read_early:
+            if awaited or name in speculation.variables:
                 reporter.halt(stale_import=True)
 
+    builtins.__import__ = noting_import
     environment.on_read(on_read)
     environment.on_change(on_change)

@@ -179,7 +179,7 @@ class Script:
                 if size > self.default and size in replace(self.sizes, excluded=frozenset()):
                     yield Result(size, fits=False)
             elif trial.maybe_too_large or trial.verdict is Verdict.NO_STEP:
-                yield Result(size, fits=False)
+                yield Result(size, False, memory.load if memory else None)
             elif trial.fits and memory:
                 batches = trial.report.grad_accum or 1
                 seconds = tuple(step / batches for step in trial.report.step_seconds)

@@ -14,11 +14,11 @@ def load() -> Any:
     # torch prints a native stack for each connection that closes.
     is_ours = "TORCH_CPP_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
-    from torch.distributed import TCPStore
+    import torch.distributed
 
     if is_ours:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
-    return TCPStore
+    return vars(torch.distributed)["TCPStore"]
 
 
 def serve(listener: socket.socket) -> Any:

@@ -160,7 +160,7 @@ class RunningTrial:
     def _failed(self, rank: int, failure: Failure) -> Trial:
         if failure.cause is Cause.OTHER and self._reports[rank].settled:
             return self._finished(
-                f"the script failed after a trial ended its epoch early, which may be the only reason: {failure.summary}"
+                f"the script failed, perhaps only because a trial ended its epoch early: {failure.summary}"
             )
         if failure.cause is Cause.OTHER and not failure.hint:
             failure = replace(failure, hint=writes.refusal_hint(str(self._folder), self._output(rank)))
@@ -168,7 +168,7 @@ class RunningTrial:
 
     def timed_out(self) -> Trial:
         if all(report.settled for report in self._reports):
-            return self._finished("the script hung after a trial ended its epoch early, which may be the only reason")
+            return self._finished("the script hung, perhaps only because a trial ended its epoch early")
         for process in self._ranks:
             with contextlib.suppress(OSError):
                 os.kill(process, STACK_SIGNAL)

@@ -36,7 +36,7 @@ class Workshop:
         self._imports: tuple[str, ...] = ()
         self._logs = Logs()
         self._notes: tuple[str, ...] = ()
-        free, allowed = host.free_memory(), job.slurm and job.slurm.memory_bytes
+        free, allowed = host.free_memory(), job.slurm.memory_bytes if job.slurm else None
         # SLURM may add up the processes' resident memory, shared pages and all.
         self._counted = allowed and allowed - psutil.Process().memory_info().rss
         self._host_bytes = min(free, self._counted or free)

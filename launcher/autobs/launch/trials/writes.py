@@ -40,7 +40,8 @@ def early_note(folder: str, sizes: Mapping[str, int]) -> tuple[str, ...]:
     if size < _WORTH_KEEPING:
         return ()
     return (
-        f"each trial fills {_shown(path)} again before its first batch; if that is a download or a cache, add --keep {_shown(path)}",
+        f"each trial fills {_shown(path)} again before its first batch; "
+        f"if that is a download or a cache, add --keep {_shown(path)}",
     )
 
 

@@ -64,7 +64,9 @@ def install(tree: Tree) -> None:
 
 def _redirect(tree: Tree, row: _Row, module: ModuleType) -> None:
     *parents, name = row.name.split(".")
-    owner: Any = functools.reduce(lambda parent, part: getattr(parent, part, None), parents, module)
+    owner: Any = module
+    for parent in parents:
+        owner = getattr(owner, parent, None)
     if (original := getattr(owner, name, None)) is None:
         return
 

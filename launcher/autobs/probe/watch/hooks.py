@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -67,7 +68,7 @@ class Hooks:
                 self._training.backward_ended()
             return result
 
-        uncompiled = torch._disable_dynamo(watched)
+        uncompiled = _disable_dynamo(watched)
         around(torch.autograd, "backward")(
             lambda original, *args, **kwargs: uncompiled(original, True, *args, **kwargs)
         )
@@ -81,7 +82,7 @@ class Hooks:
             elif os.getpid() == self._process:
                 self._training.optimizer_stepped(optimizer)
 
-        register_optimizer_step_post_hook(torch._disable_dynamo(stepped))
+        register_optimizer_step_post_hook(_disable_dynamo(stepped))
 
         @around(Optimizer, "add_param_group")
         def _added(add: Hook, optimizer: Optimizer, param_group: dict[str, Any]) -> None:

@@ -102,8 +102,9 @@ def _save(path: str, findings: Findings) -> None:
 
 def _scan_arrow(dataset: Any) -> Findings | None:
     """A Hugging Face dataset of plain lists holds their lengths apart, so no sample need be read."""
-    library = sys.modules.get("datasets")
-    if not (library and isinstance(dataset, getattr(library, "Dataset", ()))) or dataset.format["type"] == "custom":
+    library: Any = sys.modules.get("datasets")
+    is_arrow = type(dataset) is getattr(library, "Dataset", None)
+    if not is_arrow or dataset.format["type"] == "custom":
         return None
     import numpy
     import pyarrow

@@ -11,7 +11,8 @@ def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, An
     """The arrays, texts and lists of numbers in `value`, each with the path that leads to it."""
     if isinstance(value, int | float) or value is None or depth > _DEEPEST:
         return
-    if (isinstance(value, list) and (not value or isinstance(value[0], int | float))) or isinstance(value, str | bytes) or isinstance(getattr(value, "shape", None), tuple):
+    is_numbers = isinstance(value, list) and (not value or isinstance(value[0], int | float))
+    if is_numbers or isinstance(value, str | bytes) or isinstance(getattr(value, "shape", None), tuple):
         yield path, value
     else:
         for key, part in _parts(value):
@@ -40,7 +41,8 @@ def byte_count(value: Any) -> int:
 
 def measure(sample: Any) -> tuple[int, dict[str, int]]:
     """The elements in a sample, and the length of each axis that padding could stretch."""
-    elements, characters, axes = 0, 0, {}
+    elements = characters = 0
+    axes: dict[str, int] = {}
     for path, leaf in leaves(sample):
         if isinstance(leaf, str | bytes):
             characters += len(leaf)
