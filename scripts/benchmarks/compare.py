@@ -1,0 +1,103 @@
+"""Runs autobs beside other batch size finders, and prints the results as Markdown. It needs two cards."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+HERE = Path(__file__).parent
+DEFAULTS_AND_BOUNDS = {"resnet50": (32, 12_800), "gpt2": (4, 4096), "bert": (16, 60_000)}
+
+
+@dataclass(frozen=True)
+class Answer:
+    size: int
+    trials: int
+    seconds: float
+
+
+def ask(*command: object, cards: int = 1, cache: str = "") -> Answer:
+    """From the start of the process to its answer, which is its last JSON object."""
+    with tempfile.TemporaryDirectory() as empty:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:cards]
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible), "XDG_CACHE_HOME": cache or empty}
+        start = time.perf_counter()
+        done = subprocess.run([sys.executable, *map(str, command)], env=env, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+    if done.returncode:
+        sys.exit(f"{done.stderr}\n{command} failed")
+    found = json.loads(("\n" + done.stdout)[("\n" + done.stdout).rindex("\n{") :])
+    return Answer(found["batch_size"], len(found["trials"]), seconds)
+
+
+def autobs(workload: str, *args: object, cards: int = 1, cache: str = "") -> Answer:
+    return ask("-m", "autobs", HERE / f"{workload}.py", "--dry-run", "--json", "--", *args, cards=cards, cache=cache)
+
+
+def trains(workload: str, size: int, ranks: int, *args: str) -> bool:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    done = subprocess.run([*torchrun, HERE / f"{workload}.py", f"--batch-size={size}", *args], capture_output=True)
+    if done.returncode and b"out of memory" not in done.stderr:
+        sys.exit(done.stderr.decode())
+    return not done.returncode
+
+
+def bisect(fits: Callable[[int], bool], low: int, high: int) -> Answer:
+    start, trials = time.perf_counter(), 1
+    if not fits(low):
+        sys.exit(f"not even {low} fits")
+    while low < high:
+        middle, trials = (low + high + 1) // 2, trials + 1
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return Answer(low, trials, time.perf_counter() - start)
+
+
+def typical(answers: list[Answer]) -> Answer:
+    return replace(answers[0], seconds=statistics.median(answer.seconds for answer in answers))
+
+
+def compare(workload: str, repeats: int) -> None:
+    default, samples = DEFAULTS_AND_BOUNDS[workload]
+    truth = bisect(lambda size: trains(workload, size, 2, "--stop-after=3", "--worst"), default, default * 32).size
+    with tempfile.TemporaryDirectory() as cache:
+        autobs(workload, cache=cache)
+        finders: dict[str, Callable[[], Answer]] = {
+            "autobs": lambda: autobs(workload),
+            "autobs, warm cache": lambda: autobs(workload, cache=cache),
+            "autobs, 2 cards": lambda: autobs(workload, cards=2),
+            "Lightning": lambda: ask(HERE / "peer_lightning.py", workload),
+            "accelerate": lambda: ask(HERE / "peer_accelerate.py", workload),
+        }
+        # In turns, so that a busy minute slows all alike.
+        rounds = [{name: find() for name, find in finders.items()} for _ in range(repeats)]
+    answers = {name: typical([each[name] for each in rounds]) for name in finders}
+    answers["cold bisection"] = bisect(lambda size: trains(workload, size, 1, "--stop-after=3"), default, samples)
+    survives = {size: trains(workload, size, 2) for size in {answer.size for answer in answers.values()}}
+    for name, answer in answers.items():
+        share, relative = f"{answer.size / truth:.0%} of {truth}", answer.seconds / answers["Lightning"].seconds
+        cells = (workload, name, f"{answer.seconds:.1f}", f"{relative:.2f}", answer.trials, answer.size, share)
+        print("|", " | ".join(map(str, cells)), "|", "yes" if survives[answer.size] else "**no**", "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(DEFAULTS_AND_BOUNDS)}")
+    parser.add_argument("--repeats", type=int, default=3, help="each time is the median of this many runs")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - DEFAULTS_AND_BOUNDS.keys():
+        parser.error(f"there is no workload {unknown.pop()}")
+    print("| workload | finder | seconds | of Lightning's | trials | answer | share of the maximum | survives |")
+    print("| --- | --- | ---: | ---: | ---: | ---: | ---: | --- |", flush=True)
+    for workload in args.workloads or DEFAULTS_AND_BOUNDS:
+        compare(workload, args.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+from support import Project  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slurm") and not os.environ.get("SLURM_CONF"):
+        pytest.skip("SLURM_CONF names no cluster")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA card")
+
+
+@pytest.fixture
+def project(tmp_path):
+    # pytest's own folders are too long for the sockets of loader workers.
+    with tempfile.TemporaryDirectory() as temp:
+        project = Project(tmp_path, Path(temp))
+        yield project
+        for process in project.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()

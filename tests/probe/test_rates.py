@@ -1,0 +1,72 @@
+"""The rate is scaled exactly once."""
+
+import pytest
+from support import script_args
+
+UP_TO_32 = ("--max-batch-size", 32)
+GLOBAL_OPTION = "parser.add_argument('--tokens', type=int, default=96)"
+
+
+def test_a_scheduler_does_not_hide_the_rate(project):
+    project.toy(setup="torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / len(loader))")
+    plan = project.plan("train.py", *UP_TO_32)
+    assert script_args(plan) == ["--batch-size=32", "--lr=0.02"]
+    assert plan["lr_rule"] == "--lr scaled by 2, sqrt rule"
+
+
+def test_every_setting_that_reaches_a_group_is_scaled(project):
+    options = """
+        parser.add_argument("--lr-backbone", type=float, default=0.001)
+        parser.add_argument("--critic-lr", type=float, default=0.004)
+        parser.add_argument("--min-lr", type=float, default=0.00001)
+        parser.add_argument("--weight-decay", type=float, default=0.01)
+    """
+    optimizer = """
+        groups = [{"params": network.weight}, {"params": network.bias, "lr": args.lr_backbone}]
+        optimizer = torch.optim.AdamW(groups, lr, weight_decay=args.weight_decay)
+        critic = nn.Linear(4, 1)
+        second = torch.optim.Adam(critic.parameters(), args.critic_lr)
+    """
+    project.toy(options=options, optimizer=optimizer, step="critic(batch).mean().backward(); second.step()")
+    plan = project.plan("train.py", *UP_TO_32)
+    assert script_args(plan) == ["--batch-size=32", "--lr=0.02", "--lr-backbone=0.002", "--critic-lr=0.008"]
+    assert plan["grad_accum"] == 1
+
+
+@pytest.mark.parametrize("rule", ["args.batch_size * world / 256", "args.batch_size / 8", "(args.batch_size / 8) ** 0.5"])
+def test_a_script_that_scales_the_rate_itself_keeps_its_flag(project, rule):
+    project.toy(settings=f"size, lr = args.batch_size, args.lr * {rule}")
+    plan = project.plan("train.py", *UP_TO_32)
+    assert script_args(plan) == ["--batch-size=32"]
+    assert "the script scales it" in plan["lr_rule"]
+    assert plan["lr"] == pytest.approx(0.01 * eval(rule.replace("args.batch_size", "32"), {"world": 1}))
+
+
+@pytest.mark.parametrize("check", ["assert args.tokens % size == 0", ""], ids=["asserts", "rounds"])
+def test_a_fixed_global_batch_is_kept_exactly(project, check):
+    settings = f"size, lr = args.batch_size, args.lr\naccum = max(args.tokens // size, 1)\n{check}"
+    project.toy(options=GLOBAL_OPTION, settings=settings)
+    plan = project.plan("train.py", "--", "--room", 40)
+    assert script_args(plan) == ["--room", "40", "--batch-size=32"]
+    assert (plan["grad_accum"], plan["lr"]) == (3, 0.01)
+    assert "fixes its global batch" in plan["lr_rule"]
+
+
+def test_a_flag_for_the_total_gets_the_total(project):
+    project.toy(settings="size, lr = args.batch_size // world, args.lr")
+    plan = project.plan("train.py", "--nproc", 2, "--max-batch-size", 16)
+    assert script_args(plan) == ["--batch-size=32", "--lr=0.02"]
+    assert (plan["default_batch_size"], plan["batch_size"], plan["env"]["ADAPTIVE_BS_FOR_DIST"]) == (4, 16, "16")
+
+
+def test_a_rate_that_cannot_be_set_and_budgets_in_steps_are_warned_of(project):
+    options = """
+        parser.add_argument("--max-steps", type=int, default=1000)
+        parser.add_argument("--warmup_iters", type=int, default=100)
+    """
+    project.toy(options=options, settings="size, lr = args.batch_size, 0.5")
+    plan = project.plan("train.py", *UP_TO_32)
+    assert (script_args(plan), plan["lr"]) == (["--batch-size=32"], 0.5)
+    unscaled, budgets = plan["warnings"]
+    assert "unscaled" in unscaled
+    assert "--max-steps=250 (now 1000), --warmup_iters=25 (now 100)" in budgets

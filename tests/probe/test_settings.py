@@ -1,0 +1,129 @@
+"""Finding the size's setting by evidence, in any style."""
+
+import pytest
+from support import outcomes, script_args
+
+UP_TO_32 = ("--max-batch-size", 32)
+NO_FLAGS = {"batch_option": "", "lr_option": "", "parse": "args = parser.parse_args([])"}
+
+
+def test_a_parser_of_the_scripts_own(project):
+    settings = """
+        import sys
+        typed = {"--bs": "8", "--lr": "0.01"} | dict(word.split("=") for word in sys.argv[1:])
+        size, lr = int(typed["--bs"]), float(typed["--lr"])
+    """
+    project.toy(**NO_FLAGS, settings=settings)
+    assert script_args(project.plan("train.py", *UP_TO_32, "--", "--bs=2", "--lr=0.1")) == ["--bs=32", "--lr=0.4"]
+    assert "--batch-arg" in project.error("train.py", *UP_TO_32)
+    named = project.plan("train.py", *UP_TO_32, "--batch-arg=--bs", "--lr-arg", "lr")
+    assert script_args(named) == ["--bs=32", "--lr=0.02"]
+
+
+def test_a_subcommand_gets_its_own_options(project):
+    options = """
+        fit = parser.add_subparsers().add_parser("fit")
+        fit.add_argument("--batch-size", type=int, default=8)
+    """
+    project.toy(batch_option="", options=options)
+    assert script_args(project.plan("train.py", *UP_TO_32, "--", "fit")) == ["--lr=0.02", "fit", "--batch-size=32"]
+
+
+def test_click(project):
+    settings = """
+        import click
+
+        @click.command()
+        @click.option("--mbs", default=8)
+        @click.option("--learning-rate", default=0.01)
+        def read(mbs, learning_rate):
+            return mbs, learning_rate
+
+        size, lr = read(standalone_mode=False)
+    """
+    project.toy(**NO_FLAGS, settings=settings)
+    assert script_args(project.plan("train.py", *UP_TO_32)) == ["--mbs=32", "--learning-rate=0.02"]
+
+
+def test_a_flag_overrides_a_config_file(project):
+    project.write("config.json", '{"size": 2, "lr": 0.1}')
+    project.toy(
+        batch_option="parser.add_argument('--batch-size', type=int)",
+        lr_option="parser.add_argument('--lr', type=float)",
+        settings="config = json.load(open('config.json'))\n"
+        "size, lr = args.batch_size or config['size'], args.lr or config['lr']",
+    )
+    assert script_args(project.plan("train.py", *UP_TO_32)) == ["--batch-size=32", "--lr=0.4"]
+
+
+def test_evidence_beats_names(project):
+    options = """
+        parser.add_argument("--eval-batch-size", type=int, default=8)
+        parser.add_argument("--chunk", type=int, default=8)
+        parser.add_argument("--eta", type=float, default=0.03)
+    """
+    project.toy(options=options, settings="size, lr = args.chunk, args.eta")
+    assert script_args(project.plan("train.py", *UP_TO_32)) == ["--chunk=32", "--eta=0.06"]
+
+
+def test_two_candidates_are_listed(project):
+    options = "parser.add_argument('--chunk', type=int, default=8); parser.add_argument('--depth', type=int, default=8)"
+    project.toy(batch_option="", options=options, settings="size, lr = args.chunk, args.lr")
+    error = project.error("train.py")
+    assert "could be the batch size of 8: --chunk, --depth" in error and "--batch-arg" in error
+
+
+def test_a_flag_that_changes_nothing_is_an_error(project):
+    project.toy(settings="size, lr = 8, args.lr")
+    assert "--batch-size changes nothing" in project.error("train.py")
+
+
+@pytest.mark.parametrize(
+    ("loader", "size"),
+    [
+        ("loader = torch.stack(dataset * 8).split(size)", 4096),
+        (
+            "class Stream(torch.utils.data.IterableDataset):\n"
+            "    def __iter__(self): return iter(dataset * 16)\n"
+            "loader = DataLoader(Stream(), size)",
+            4096,
+        ),
+        ("loader = DataLoader(dataset, batch_sampler=torch.utils.data.BatchSampler(range(1024), size, False))", 1024),
+    ],
+    ids=["no loader", "iterable", "batch sampler"],
+)
+def test_other_sources_of_batches(project, loader, size):
+    project.toy(loader=loader)
+    plan = project.plan("train.py")
+    assert plan["batch_size"] == size
+    assert any("the search stops at 4096" in note for note in plan["notes"]) == (size == 4096)
+
+
+def test_no_optimizer(project):
+    project.toy(optimizer="", update="network.weight.data -= lr * network.weight.grad", rates="")
+    plan = project.plan("train.py", *UP_TO_32)
+    assert plan["batch_size"] == 32
+    assert any("--lr reaches" in warning for warning in plan["warnings"])
+
+
+def test_a_caught_out_of_memory_error_still_counts(project):
+    project.toy(step="try:\n    size > 20 and run_out_of_memory()\nexcept RuntimeError:\n    continue")
+    assert project.plan("train.py", *UP_TO_32)["batch_size"] == 20
+
+
+def test_no_last_batch_of_one_sample(project):
+    project.toy(network="network = nn.BatchNorm1d(4)")
+    assert project.plan("train.py", *UP_TO_32, "--", "--samples", 97)["batch_size"] == 31
+
+
+def test_batchnorms_error_at_size_one_is_not_memory(project):
+    project.toy(network="network = nn.BatchNorm1d(4)")
+    error = project.error("train.py", "--", "--room", 1)
+    assert "the smallest tried, 2, ran out of memory" in error
+
+
+def test_a_size_that_the_script_rejects_is_no_bug(project):
+    project.toy(setup="assert 64 % size == 0")
+    plan = project.plan("train.py")
+    assert plan["batch_size"] == 64
+    assert "oom" not in dict(outcomes(plan)).values()

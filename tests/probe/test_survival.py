@@ -1,0 +1,110 @@
+"""A trial meets what the whole run will meet."""
+
+import pytest
+from support import outcomes, script_args
+
+UP_TO_32 = ("--max-batch-size", 32)
+SENTENCES = "dataset = [torch.ones(100 if index == 777 else 2 + index % 9, 4) for index in range(1024)]"
+PADDED = """
+    pad = lambda samples: nn.utils.rnn.pad_sequence(samples, batch_first=True)
+    loader = DataLoader(dataset, size, sampler=DistributedSampler(dataset), collate_fn=pad, num_workers=WORKERS)
+"""
+EVALUATION = """
+    model.eval()
+    with torch.no_grad():
+        for batch in DataLoader(dataset[:512], args.eval_batch_size or size):
+            network(batch)
+            if len(batch) > 20:
+                run_out_of_memory()
+    model.train()
+"""
+EVALUATION_OPTION = "parser.add_argument('--eval-batch-size', type=int)"
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(2, 0), (1, 2)])
+def test_the_worst_batch_sets_the_size(project, ranks, workers):
+    step = "if batch.numel() > 20 * 100 * 4: run_out_of_memory()"
+    project.toy(dataset=SENTENCES, loader=PADDED.replace("WORKERS", str(workers)), step=step)
+    done = project.launch("train.py", "--nproc", ranks, *UP_TO_32)
+    assert [run["size"] for run in done.runs] == [20] * ranks
+    assert "all 1,024 were measured" in done.err
+
+
+def test_a_scan_that_runs_out_of_time_says_how_much_it_saw(project):
+    dataset = """
+        import time
+
+        class Slow:
+            def __len__(self): return 10**6
+            def __getitem__(self, index): return time.sleep(0.002) or torch.ones(2 + index % 9, 4)
+
+        dataset = Slow()
+    """
+    project.toy(dataset=dataset, loader=PADDED.replace("WORKERS", "0"))
+    (warning,) = project.plan("train.py", "--goal", "fit")["warnings"]
+    assert "of 1,000,000 were measured" in warning
+
+
+def test_samples_of_one_shape_are_not_scanned(project):
+    dataset = """
+        class Counted(list):
+            reads = 0
+            def __getitem__(self, index):
+                Counted.reads += 1
+                assert Counted.reads < 500
+                return super().__getitem__(index)
+
+        dataset = Counted(torch.randn(10_000, 4))
+    """
+    project.toy(dataset=dataset, end="raise SystemExit(1)", step="assert Counted.reads < 200")
+    assert outcomes(project.plan("train.py", "--goal", "fit")) == [(8, "fits")]
+
+
+def test_evaluation_with_the_training_size_limits_it(project):
+    project.toy(options=EVALUATION_OPTION, step="assert len(loader) == -(-50_000 // size)", epoch_end=EVALUATION)
+    assert project.plan("train.py", "--nproc", 2, *UP_TO_32, "--", "--samples", 100_000)["batch_size"] == 20
+
+
+def test_evaluation_with_its_own_size_is_lowered(project):
+    project.toy(options=EVALUATION_OPTION, epoch_end=EVALUATION)
+    plan = project.plan("train.py", *UP_TO_32, "--", "--eval-batch-size", 64)
+    assert script_args(plan) == ["--eval-batch-size", "16", "--batch-size=32", "--lr=0.02"]
+    assert "lowered from 64 to 16" in plan["warnings"][0]
+
+
+def test_a_step_after_evaluation_is_taken(project):
+    project.toy(
+        options=EVALUATION_OPTION,
+        step="if seen.get('evaluated') and size > 12: run_out_of_memory()",
+        epoch_end=f"{EVALUATION}    seen['evaluated'] = True",
+    )
+    assert project.plan("train.py", *UP_TO_32, "--", "--epochs", 2, "--eval-batch-size", 4)["batch_size"] == 12
+
+
+def test_an_evaluation_that_no_trial_reached_is_warned_of(project):
+    project.toy(setup="held_out = DataLoader(dataset[:64])")
+    (warning,) = project.plan("train.py", "--goal", "fit")["warnings"]
+    assert "no trial reached the script's evaluation" in warning
+
+
+def test_a_trial_goes_on_while_the_peak_rises(project):
+    project.toy(
+        setup="hoard = []",
+        step="if step < 9: hoard.append(torch.ones(2**24))\nif step == 8 and size > 6: run_out_of_memory()",
+    )
+    assert project.plan("train.py", "--goal", "fit")["batch_size"] == 6
+
+
+def test_steps_that_the_scaler_skips_do_not_count(project):
+    update = """
+        if step < 10:
+            network.weight.grad += float("inf")
+        scaler.scale(torch.ones(()))
+        scaler.step(optimizer)
+        scaler.update()
+        if optimizer.state and size > 6:
+            run_out_of_memory()
+    """
+    project.toy(setup="scaler = torch.amp.GradScaler('cpu')", update=update)
+    plan = project.plan("train.py", "--goal", "fit")
+    assert (plan["batch_size"], plan["grad_accum"]) == (6, 1)

@@ -1,0 +1,99 @@
+"""Libraries are imported once, unless a fork would change what the script does."""
+
+import sysconfig
+
+import pytest
+
+UP_TO_32 = ("--max-batch-size", 32)
+
+
+@pytest.fixture
+def library(project):
+    """Installs `shelf` among the user's site packages. It counts its imports in a kept folder."""
+    scheme = {"userbase": str(project.home / ".local")}
+    folder = project.root / sysconfig.get_path("purelib", "posix_user", vars=scheme)
+    folder.mkdir(parents=True)
+    (project.root / "kept").mkdir()
+    project.env |= {"PYTHONPATH": str(folder), "AUTOBS_KEEP": "kept"}
+
+    def install(code=""):
+        (folder / "shelf.py").write_text(f"import os\nprint(file=open('kept/shelf', 'a'), flush=True)\n{code}")
+
+    return install
+
+
+def imports_of(project, name):
+    return len((project.root / "kept" / name).read_text())
+
+
+def test_a_library_is_imported_once_and_the_users_module_in_every_trial(project, library):
+    library()
+    project.write("own.py", "import shelf\nprint(file=open('kept/own', 'a'), flush=True)")
+    project.toy(top="import own")
+    trials = len(project.plan("train.py", "--", "--room", 50)["trials"])
+    assert trials > 3
+    assert (imports_of(project, "shelf"), imports_of(project, "own")) == (1, trials)
+
+
+def test_a_lazy_import_is_learnt_from_the_first_trial(project, library):
+    library()
+    project.toy(step="import shelf")
+    assert len(project.plan("train.py", "--", "--room", 50)["trials"]) > 3
+    assert imports_of(project, "shelf") == 2
+
+
+def test_a_library_that_starts_a_thread_is_imported_afresh(project, library):
+    library("import threading, time\nhelper = threading.Thread(target=time.sleep, args=[1e6], daemon=True)\nhelper.start()")
+    project.toy(top="import shelf", step="assert shelf.helper.is_alive()")
+    assert project.plan("train.py", *UP_TO_32)["batch_size"] == 32
+
+
+@pytest.mark.parametrize(
+    "top",
+    ["os.environ['MODE'] = 'set'\nimport shelf", "import own\nown.prepare()\nimport shelf"],
+    ids=["at the top", "in a function"],
+)
+def test_a_variable_set_before_an_import_reaches_it(project, library, top):
+    library("MODE = os.environ.get('MODE')")
+    project.write("own.py", "import os\ndef prepare(): os.environ['MODE'] = 'set'")
+    project.toy(top=top, step="assert shelf.MODE == 'set'")
+    assert project.plan("train.py", *UP_TO_32)["batch_size"] == 32
+
+
+def test_a_library_that_reads_the_rank_gets_its_own(project, library):
+    library("RANK = os.environ.get('RANK')")
+    project.toy(top="import shelf", step="assert shelf.RANK == str(rank)")
+    assert project.plan("train.py", "--nproc", 2, *UP_TO_32)["batch_size"] == 32
+
+
+def test_the_script_runs_as_python_would_run_it(project):
+    checks = """
+        import pickle, sys
+        assert __name__ == "__main__" and __spec__ is None and os.path.isabs(__file__)
+        assert sys.path[0] == os.path.dirname(__file__) and sys.argv[0] == "code/train.py"
+        assert pickle.loads(pickle.dumps(run_out_of_memory)) is run_out_of_memory
+    """
+    project.toy("code/train.py", setup=checks)
+    assert project.launch("code/train.py", "--goal", "fit").runs
+
+
+def test_the_last_answer_is_the_first_guess(project):
+    project.toy(step="ballast = torch.ones(len(batch), 2**20); del ballast")
+    search = ("train.py", "--max-batch-size", 300, "--", "--room", 40)
+    cold = project.plan(*search)
+    assert project.plan(*search)["trials"][1]["batch_size"] == cold["batch_size"]
+    assert project.plan(*search, env={"AUTOBS_NO_CACHE": "1"})["trials"][1]["batch_size"] != cold["batch_size"]
+
+
+@pytest.mark.parametrize("damage", ['{"size": 999999, "load": 0.99}', '{"size": 9, "load": 0.99}', "\0{"])
+def test_a_stale_or_damaged_cache_costs_only_time(project, damage):
+    project.toy()
+    project.plan("train.py", *UP_TO_32)
+    (cache,) = (project.home / ".cache/autobs").iterdir()
+    cache.write_text(damage)
+    assert project.plan("train.py", *UP_TO_32)["batch_size"] == 32
+
+
+def test_a_home_that_cannot_be_written_is_no_error(project):
+    project.toy()
+    assert project.launch("train.py", "--goal", "fit", env={"HOME": "/proc/nobody"}).runs

@@ -1,0 +1,122 @@
+"""A user's folder and home, in which tests run the real command."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+REPOSITORY = Path(__file__).parent.parent
+LAUNCH = str(Path(sys.executable).with_name("autobs-launch"))
+PATIENCE_SECONDS = 300  # Only a hang comes near it.
+_NOT_INHERITED = ("AUTOBS_", "ADAPTIVE_", "XDG_", "PET_", "SLURM_JOB", "HF_HOME", "NO_COLOR", "FORCE_COLOR")
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def runs(self):
+        """What each rank of the real run saw."""
+        return sorted(map(json.loads, re.findall(r"RESULT (\{.*\})", self.out)), key=lambda run: run["rank"])
+
+    @property
+    def command(self):
+        return re.findall(r"command: +(.*)", self.err)[-1]
+
+
+class Project:
+    def __init__(self, folder, temp):
+        self.root, self.home, self.temp = folder / "work", folder / "home", temp
+        self.root.mkdir()
+        self.home.mkdir()
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+        self.env |= {"HOME": str(self.home), "TMPDIR": str(temp), "CUDA_VISIBLE_DEVICES": ""}
+        self.env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def toy(self, name="train.py", **slots):
+        def fill(line):
+            code = slots.pop(line["slot"], None)
+            return line[0] if code is None else textwrap.indent(textwrap.dedent(code).strip("\n"), line["indent"])
+
+        source = Path(__file__).with_name("toy.py").read_text()
+        source = re.sub(r"^(?P<indent> *).*# <(?P<slot>\w+)>$", fill, source, flags=re.MULTILINE)
+        assert not slots
+        return self.write(name, source)
+
+    def spawn(self, *command, env=None, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(list(map(str, command)), cwd=self.root, env=self.env | (env or {}), **pipes | options)
+
+    def start(self, *args, **options):
+        return self.spawn(LAUNCH, *args, **options)
+
+    def run(self, *command, status=0, **options):
+        return finish(self.spawn(*command, **options), status)
+
+    def launch(self, *args, **options):
+        return self.run(LAUNCH, *args, **options)
+
+    def plan(self, *args, **options):
+        return json.loads(self.launch(*args, env={"AUTOBS_JSON": "1"} | options.pop("env", {}), **options).out)
+
+    def error(self, *args, status=1, **options):
+        done = self.launch(*args, status=status, **options)
+        assert not done.runs
+        assert "autobs/" not in "".join(re.findall(r'File ".*"', done.err)), "our own traceback"
+        assert "hint: " in done.err
+        return done.err
+
+    def processes(self):
+        """All that this project has started and that still runs, known by its home."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("HOME") == str(self.home):
+                    found.append(process)
+        return found
+
+    def scratch(self):
+        return list(self.temp.glob("autobs-*"))
+
+    def files(self):
+        paths = (path for path in self.root.rglob("*"))
+        return {str(path.relative_to(self.root)): path.is_file() and path.read_bytes() for path in paths}
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=PATIENCE_SECONDS)
+    assert status is None or process.returncode == status, f"exit status {process.returncode}\n{out}\n{err}"
+    return Done(process.returncode, out, err)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def outcomes(plan):
+    return [(trial["batch_size"], trial["outcome"]) for trial in plan["trials"]]
+
+
+def script_args(plan):
+    return plan["command"][plan["command"].index("--") + 2 :]
