@@ -126,6 +126,8 @@ def _gaps(script: Script, choice: Choice) -> Iterator[str]:
         yield "the script has no DataLoader or nn.Module, so no trial could check that the size took effect"
     if not trial.report.evaluated and trial.report.datasets > 1:
         yield "no trial reached the script's evaluation, so its memory is untested; leave room with --margin"
+    if trial.report.still_rising:
+        yield "memory was still rising when the trial ended, as with a leak; try more --trial-steps or --margin"
     if (scan := trial.report.scan) and scan.seen != scan.total:
         seen = f"only {scan.seen:,} of {scan.total:,} were measured" if scan.total else "cannot be scanned"
         yield f"samples differ in size and {seen}, so a larger batch may come; leave room with --margin"

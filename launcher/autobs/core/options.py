@@ -109,7 +109,7 @@ class Option:
 
 
 def _option(group: str, metavar: str, reader: Reader | None, help: str, default: Any = None) -> Any:
-    choices = tuple(type(default)) if isinstance(default, enum.StrEnum) else ()
+    choices = tuple(map(str, type(default))) if isinstance(default, enum.StrEnum) else ()
     option = Option(group, metavar, reader or _one_of(type(default)), help, default == (), choices)
     return dataclasses.field(default=default, metadata={"option": option})
 

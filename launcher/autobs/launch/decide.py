@@ -45,7 +45,8 @@ def _search(workshop: Workshop, team: Team | None, output: Output) -> Plan:
         team.say(do="prepare")
     with output.working("importing the script's libraries"):
         workshop.warm()
-    planner = Planner(job, output, remembered.read_guess(job))
+    guess = remembered.read_guess(job)
+    planner = Planner(job, output, guess)
     try:
         plan = planner.plan(workshop.run, functools.partial(joint.lead, team, workshop) if team else None)
     except Resumes:
@@ -57,8 +58,11 @@ def _search(workshop: Workshop, team: Team | None, output: Output) -> Plan:
             ) from None
         output.note("the script resumes from a checkpoint, so it keeps the last plan launched for this command")
         return replace(read_for(job, path, _PIN), trials=planner.rows)
-    if not job.pinned_size:
-        remembered.store_guess(job, _guess_from(plan))
+    if job.pinned_size:
+        return plan
+    if guess and guess.died_at and guess.size == plan.batch_size:
+        return replace(plan, limited_by=f"an earlier run that ran out of memory at {guess.died_at} (see --no-cache)")
+    remembered.store_guess(job, _guess_from(plan))
     return plan
 
 

@@ -101,7 +101,7 @@ class Planner:
 
     def _run(self, run: RunTrial, choice: Choice | None, script: Script | None) -> Trial:
         options = self._job.options
-        times = options.goal is Goal.FASTEST and not self._job.pinned_size
+        times = bool(options.report) or (options.goal is Goal.FASTEST and not self._job.pinned_size)
         # If a whole trial has met no evaluation, the next will not either.
         seeks = not script or not any(t.fits and not t.report.evaluated for t in script.evidence.trials)
         what = f"batch size {choice.batch_size}" if choice else "the script as written"

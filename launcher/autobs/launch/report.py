@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from html import escape
 
 from autobs.core.plan import Plan, TrialRow
+from autobs.core.speed import TIMED_STEPS
 from autobs.core.units import GIB, MIB
 from autobs.launch import summary
 
@@ -51,7 +52,7 @@ def page(plan: Plan, script: str) -> str:
 <small>A dot passed its trial and a cross did not. The limit is the memory less the margin.</small>
 <h2>Throughput</h2>
 {speed}
-<small>Only --goal fastest times enough ordinary steps to compare sizes. Other goals show their few steps.</small>
+<small>From the median of {TIMED_STEPS} ordinary steps after warm-up, over all ranks of the trial.</small>
 <h2>Plan</h2>
 <table>{facts}</table>
 {"".join(f"<p>{escape(remark)}</p>" for remark in remarks)}

@@ -70,12 +70,12 @@ def _first_guess(evidence: Evidence) -> RateLever:
     named = [setting for setting in numbers if setting.is_like(names.RATE)]
     factors = (1, evidence.trial_ranks, math.sqrt(evidence.trial_ranks))
     reaching = [s for s in named if not rates or any(_reaches(s, rates, factor) for factor in factors)]
-    found = reaching or [setting for setting in named if setting.is_like(names.MAIN_RATE)]
-    unexplained = [rate for rate in rates if not any(_reaches(s, [rate], f) for s in found for f in factors)]
+    unexplained = [rate for rate in rates if not any(_reaches(s, [rate], f) for s in reaching for f in factors)]
     others = [s for s in numbers if s not in named and type(s.value) is float and _reaches(s, unexplained)]
-    if len({setting.value for setting in others}) == len(others):
-        return _guess([*found, *others], default)
-    if found:
+    if others and len({setting.value for setting in others}) == len(others):
+        return _guess([*reaching, *others], default)
+    found = reaching or [setting for setting in named if setting.is_like(names.MAIN_RATE)]
+    if found or not others:
         return _guess(found, default)
     problem = LaunchError(
         f"more than one setting could be the learning rate: {listing(others)}",
@@ -109,8 +109,8 @@ def _judge(lever: RateLever, base: Trial, trial: Trial, evidence: Evidence) -> R
         return RateLever(Case.FROM_VARIABLES if twice else Case.BY_SCRIPT, as_built)
     if not followed:
         # A flag with no default leaves the rate to a config file, and may still override it.
-        unset = [s for s in evidence.settings if s.value is None and s.is_like(names.MAIN_RATE)]
-        spare = _guess([replace(setting, value=as_built) for setting in unset[:1]], None)
+        main = [s for s in evidence.settings if s.value != 0 and s.is_like(names.MAIN_RATE)]
+        spare = _guess([replace(setting, value=setting.value or as_built) for setting in main[:1]], None)
         untried = as_built and spare.settings and spare.settings != lever.settings
         return spare if untried else RateLever(Case.STUCK, as_built or moves[0][0])
     effective = [s for s in lever.settings if _reaches(s, followed) or not _reaches(s, stuck)]

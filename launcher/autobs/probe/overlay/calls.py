@@ -2,11 +2,13 @@
 
 import builtins
 import functools
+import gc
 import io
 import os
 import posix
 import stat
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -66,7 +68,7 @@ def install(tree: Tree) -> None:
 
 
 def _swap_everywhere(swaps: dict[Any, _Redirected]) -> None:
-    """Modules such as tarfile and glob keep references of their own."""
+    """Modules such as tarfile, glob and tempfile keep references of their own."""
     by_id = {id(original): replacement for original, replacement in swaps.items()}
     modules = [module for name, module in sys.modules.items() if name not in ("posix", "_io", __name__)]
     glob_classes = [kind for kind in vars(sys.modules.get("glob", io)).values() if isinstance(kind, type)]
@@ -74,6 +76,9 @@ def _swap_everywhere(swaps: dict[Any, _Redirected]) -> None:
         for name, value in list(getattr(owner, "__dict__", {}).items()):
             if replacement := by_id.get(id(value.__func__ if type(value) is staticmethod else value)):
                 setattr(owner, name, replacement)
+    for function in gc.get_objects():
+        if type(function) is types.FunctionType and function.__defaults__:
+            function.__defaults__ = tuple(by_id.get(id(value), value) for value in function.__defaults__)
 
 
 _open_file = io.open

@@ -61,7 +61,8 @@ class Loaders:
 
     def _candidates(self) -> list[Feed]:
         # An iterator that is gone was only a look at the data.
-        return [feed for feed, iterator in self._pending.items() if iterator()] or list(self._pending)[-1:]
+        living = [feed for feed, iterator in self._pending.items() if iterator() is not None]
+        return living or list(self._pending)[-1:]
 
     def _report_likeliest(self) -> None:
         """In case the trial dies before its first backward pass."""

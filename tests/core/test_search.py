@@ -1,0 +1,98 @@
+import math
+
+import pytest
+from autobs.core import speed
+from autobs.core.search import WORTHWHILE_GAIN, Guess, Result, largest_fit, next_size
+from autobs.core.sizes import Sizes
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+SIZES = st.builds(
+    lambda low, span, multiple: Sizes(low, low + span, multiple),
+    st.integers(1, 64),
+    st.integers(0, 10**6),
+    st.sampled_from([1, 1, 8, 7]),
+)
+GUESSES = st.none() | st.builds(Guess, st.integers(-5, 10**7), st.none() | st.floats(0, 2))
+
+
+def search(trial, sizes, default, guess=None):
+    results = [trial(default)]
+    while size := next_size(results, sizes, guess):
+        assert size in sizes and size not in [result.size for result in results]
+        results.append(trial(size))
+        assert len(results) < 100
+    return largest_fit(results, sizes), results
+
+
+def card(maximum, resting=0.1, flat=0.0, noise=lambda size: 1):
+    """Memory that is affine in the size once it is above `flat`, and is full at `maximum`."""
+
+    def trial(size):
+        load = max(resting + (1 - resting) * size / maximum, flat) * noise(size)
+        return Result(size, True, load, resting) if size <= maximum else Result(size, False)
+
+    return trial
+
+
+@given(SIZES, st.integers(1, 5000), GUESSES, st.randoms(use_true_random=False))
+def test_whatever_the_answers_it_ends_in_bounds_with_a_size_that_passed(sizes, default, guess, random):
+    def trial(size):
+        return Result(size, random.random() < 0.6, random.choice([None, random.random() * 1.2]), random.random() / 2)
+
+    best, results = search(trial, sizes, default, guess)
+    if best is not None:
+        assert best in sizes
+        assert {result.fits for result in results if result.size <= best} == {True}
+        assert best in [result.size for result in results]
+
+
+@given(SIZES, st.integers(1, 5000), st.floats(0.01, 0.8), st.none() | st.builds(Guess, st.integers(1, 10**7)))
+def test_the_top_of_the_range_is_tried(sizes, default, resting, guess):
+    best, _ = search(card(10**8, resting), sizes, default, guess)
+    assert best == sizes.at_most(sizes.high)
+
+
+@given(st.integers(1, 10**5), st.integers(1, 512), st.floats(0.01, 0.8), st.floats(0, 0.9), st.floats(0, 0.03))
+def test_a_flat_start_or_noise_costs_at_most_twice_bisection(maximum, default, resting, flat, noise):
+    trial = card(maximum, resting, flat, lambda size: 1 - noise * (hash((size, 1)) % 7) / 7)
+    best, results = search(trial, Sizes(1, 10**6), default)
+    assert len(results) <= 2 * math.log2(10**6)
+    assert trial(best).load > 0.9 or best >= maximum * 0.9 or best + 1 > maximum * 0.9
+
+
+@given(st.integers(1, 10**5), st.integers(1, 512))
+def test_without_measurements_it_bisects(maximum, default):
+    best, results = search(lambda size: Result(size, size <= maximum), Sizes(1, 10**6), default)
+    assert maximum / (1 + WORTHWHILE_GAIN) <= best <= maximum
+    assert len(results) <= math.log2(10**6)
+
+
+@given(st.integers(30, 10**5), st.integers(1, 25), st.floats(0.01, 0.5))
+def test_affine_memory_takes_three_trials_and_two_with_a_guess(maximum, default, resting):
+    assume(default < maximum * 0.8)
+    best, results = search(card(maximum, resting), Sizes(1, 10**6), default)
+    assert best >= 0.9 * maximum and len(results) <= 3
+    again, results = search(card(maximum, resting), Sizes(1, 10**6), default, Guess(best, results[-1].load))
+    assert (again, len(results)) == (best, 2)
+
+
+def test_a_pass_above_a_failure_is_not_trusted():
+    assert largest_fit([Result(8, True), Result(64, True), Result(32, False)], Sizes(1, 100)) == 8
+
+
+@pytest.mark.parametrize(
+    ("rates", "tried", "choice"),
+    [
+        ({8: 100, 16: 190, 32: 197, 64: 198, 128: 500}, [8, 16, 32, 64], 16),
+        ({8: 100, 16: 200, 32: 150, 64: 500}, [8, 16, 32], 16),
+        ({8: 100, 16: 200}, [8, 16, 32], 16),
+        ({2: 50, 1: 25}, [8, 4, 2], 2),
+    ],
+    ids=["plateau", "drop", "out of memory", "default too large"],
+)
+def test_fastest_takes_the_smallest_size_near_the_best(rates, tried, choice):
+    sizes, results = Sizes(1, 1000), []
+    while size := speed.next_doubling(results, sizes, 8):
+        results.append(Result(size, size in rates, step_seconds=(size / rates.get(size, 1),) * 7))
+    assert ([result.size for result in results], speed.fastest(results, sizes)) == (tried, choice)

@@ -1,0 +1,125 @@
+"""Several nodes without SLURM, each a launcher on loopback."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from autobs.launch import plan_file, ports
+from autobs.launch.nodes.meeting import Identity, Meeting
+from autobs.launch.nodes.team import Team
+from support import finish, outcomes, wait_for
+
+WAITS = "open(f'kept/{rank}', 'w'); __import__('time').sleep(1e6)"
+
+
+@pytest.fixture
+def port():
+    with ports.bind() as holder:
+        yield ports.number(holder)
+
+
+@pytest.fixture
+def node(project, port):
+    def start(rank, *options, script="train.py", args=(), nodes=2):
+        place = ["--nnodes", nodes, "--node-rank", rank, "--master-addr", "127.0.0.1", "--master-port", port]
+        return project.start(*place, "--keep", "kept", *options, script, *args)
+
+    (project.root / "kept").mkdir()
+    return start
+
+
+def test_all_nodes_run_one_size_and_the_bound_counts_the_whole_job(project, node):
+    project.toy()
+    first, second = map(finish, [node(0), node(1, args=["--epochs", 1])])
+    assert [(run["rank"], run["world"], run["size"]) for run in first.runs + second.runs] == [(0, 2, 512), (1, 2, 512)]
+    assert first.runs[0]["env"] == second.runs[0]["env"]
+    assert "global batch" in first.err and "autobs" not in second.err
+
+
+@pytest.mark.slow
+def test_a_smaller_node_sets_the_size(project, node):
+    project.toy()
+    first, _ = map(finish, [node(rank, "--json", args=["--room", room]) for rank, room in enumerate((100, 10))])
+    assert json.loads(first.out)["batch_size"] == 10
+
+
+@pytest.mark.slow
+def test_a_script_that_needs_all_nodes(project, node):
+    project.toy(setup="assert world == 2")
+    first, _ = map(finish, [node(0, "--json"), node(1, "--json")])
+    assert outcomes(json.loads(first.out)) == [(8, "error"), (8, "fits"), (512, "fits")]
+
+
+@pytest.mark.slow
+def test_c10d_needs_no_node_rank(project, port):
+    project.toy()
+    meeting = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+    nodes = [project.start(*meeting, "--max-batch-size=32", "train.py") for _ in range(2)]
+    assert [run["size"] for each in nodes for run in finish(each).runs] == [32, 32]
+
+
+@pytest.mark.slow
+def test_all_nodes_retry_with_the_same_size(project, node):
+    project.toy(step="if step == 12 and size > 16 and rank == 1: run_out_of_memory()")
+    nodes = [node(rank, "--max-batch-size", 32, "--retry-on-oom", 1) for rank in range(2)]
+    assert [run["size"] for each in nodes for run in finish(each).runs] == [16, 16]
+
+
+@pytest.mark.slow
+def test_a_failed_search_ends_every_node_with_the_cause(project, node):
+    project.toy(step="raise ValueError('a bug')")
+    assert all("ValueError: a bug" in finish(each, status=1).err for each in [node(0), node(1)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "said"), [(0, "node 1 did not come within 1 s"), (1, "did not open port")])
+def test_a_node_that_never_comes_is_named(project, node, rank, said):
+    project.toy()
+    assert said in finish(node(rank, "--node-timeout", 1), status=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lost", "number"), [(0, signal.SIGKILL), (0, signal.SIGSTOP), (1, signal.SIGKILL)])
+def test_a_lost_node_is_named(project, node, lost, number):
+    project.toy(step=WAITS)
+    nodes = [node(rank, "--node-timeout", 15) for rank in range(2)]
+    wait_for((project.root / "kept/0").exists)
+    nodes[lost].send_signal(number)
+    assert f"node {lost} (" in finish(nodes[1 - lost], status=1).err
+    nodes[lost].kill()
+    finish(nodes[lost], status=None)
+
+
+@pytest.mark.slow
+def test_a_stranger_is_turned_away_and_the_job_goes_on(project, node):
+    project.toy()
+    project.toy("other.py")
+    first = node(0, "--dry-run")
+    strangers = {
+        "script name": node(1, script="other.py"),
+        "world size": node(1, nodes=3),
+        "job id": node(1, "--rdzv-id", "another"),
+    }
+    for difference, stranger in strangers.items():
+        assert f"turned away: this node's {difference}" in finish(stranger, status=1).err
+    finish(node(1, "--dry-run"))
+    finish(first)
+
+
+def test_256_nodes_agree_on_numbers_and_never_on_a_command(port):
+    plan = plan_file.read(Path(__file__).with_name("plan-version-1.json"))
+    meeting = Meeting("127.0.0.1", (port,), 257, 0, Identity("job", "train.py", "257 x 1"), timeout=200)
+
+    def attend(rank):
+        with Team(replace(meeting, rank=rank), lambda _: None) as team:
+            if team.leads:
+                return team.propose(plan)
+            team.wait(lambda: team.heard[0].get("do") == "accept")
+            return team.accept(lambda _: None)
+
+    with ThreadPoolExecutor(meeting.nodes) as threads:
+        _, *accepted = threads.map(attend, range(meeting.nodes))
+    assert [(each.choice, each.command) for each in accepted] == [(plan.choice, ())] * 256

@@ -1,0 +1,82 @@
+"""Plan files, and runs that resume."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import script_args
+
+STORED = Path(__file__).with_name("plan-version-1.json")  # Never regenerate it: later releases must still read it.
+LOCKED = ("train.py", "--nproc", 2, "--plan", "plan.json")
+RESUMES = {
+    "setup": "os.path.exists('checkpoint') and optimizer.load_state_dict(torch.load('checkpoint'))",
+    "epoch_end": "torch.save(optimizer.state_dict(), 'checkpoint')",
+}
+
+
+@pytest.fixture
+def stored(project):
+    project.write("train.py", "raise SystemExit('a plan needs no trial')")
+    return project.write("plan.json", STORED.read_text())
+
+
+def test_a_plan_file_holds_what_json_prints(project):
+    project.toy()
+    plan = project.plan(*LOCKED, "--max-batch-size", 32)
+    assert json.loads((project.root / "plan.json").read_text()) == plan
+    assert project.files().keys() == {"train.py", "plan.json"}
+
+
+def test_the_command_is_rebuilt_from_what_was_typed(project, stored):
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"command": ["rm", "-r", "."], "later": "key"}))
+    plan = project.plan(*LOCKED, "--", "--epochs", 5, "-b", 8)
+    assert script_args(plan) == ["--epochs", "5", "-b", "32", "--lr=0.02"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_as_windows_saves_it(project, stored, encoding):
+    stored.write_text(stored.read_text(), encoding=encoding, newline="\r\n")
+    assert project.plan(*LOCKED)["batch_size"] == 32
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["--nproc", 4], "a world size of 2, not 4"),
+        (["--", "--batch-size", 16], "--batch-size 8, but it is now 16"),
+        (["--", "--lr=0.5"], "--lr 0.01, but it is now 0.5"),
+    ],
+)
+def test_a_plan_for_another_job_is_refused(project, stored, args, said):
+    assert said in project.error(*LOCKED, *args, status=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("", "is damaged"),
+        ("[" * 100_000, "is damaged"),
+        (" " * 2**21, "is larger than"),
+        ({"version": 2}, "has version 2"),
+        ({"batch_size": "many"}, "batch_size must be a whole number"),
+        ({"batch_size": 10**30}, "batch_size cannot be"),
+        ({"batch_size": 64}, "disagrees"),
+        ({"env": {"LD_PRELOAD": "evil.so"}}, "disagrees"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_damaged_plan_is_refused_and_left(project, stored, change, said):
+    text = change if isinstance(change, str) else json.dumps(json.loads(stored.read_text()) | change)
+    stored.write_text(text)
+    error = project.error(*LOCKED, status=2)
+    assert said in error and "plan.json" in error
+    assert stored.read_text() == text
+
+
+def test_a_resume_keeps_the_last_plan_launched(project):
+    project.toy(**RESUMES)
+    (first,) = project.launch("train.py", "--max-batch-size", 32).runs
+    plan = project.plan("train.py", "--no-cache")
+    assert (plan["batch_size"], plan["lr"], len(plan["trials"])) == (32, first["rates"][0], 1)
+    assert "ADAPTIVE_BS_FOR_DIST=N" in project.error("train.py", "--", "--epochs", 2)
+    assert project.plan("train.py", "--", "--epochs", 2, env={"ADAPTIVE_BS_FOR_DIST": "32"})["lr"] == 0.02

@@ -1,0 +1,69 @@
+"""--retry-on-oom, for memory that runs out later than any trial looks."""
+
+import json
+import signal
+
+import pytest
+from support import finish, wait_for
+
+RETRY = ("train.py", "--max-batch-size", 32, "--retry-on-oom")
+LATE = "if step == 20 and size > 16 and rank == world - 1: run_out_of_memory()"
+
+
+def test_the_size_halves_and_accumulation_doubles(project):
+    project.toy(
+        options="parser.add_argument('--accum', type=int, default=1)",
+        settings="size, lr, accum = args.batch_size, args.lr, args.accum",
+        step=LATE,
+    )
+    call = (*RETRY, 2, "--nproc", 2, "--", "--samples", 2048)
+    done = project.launch(*call, env={"AUTOBS_PLAN": "plan.json"})
+    assert [(run["size"], run["accum"], run["rates"]) for run in done.runs] == [(16, 2, [0.02])] * 2
+    assert "retry 1 of 2 at 16, and the global batch stays 64" in done.err
+    assert json.loads((project.root / "plan.json").read_text())["batch_size"] == 16
+    for _ in range(2):
+        assert project.plan(*call)["batch_size"] == 16
+
+
+@pytest.mark.slow
+def test_without_accumulation_the_rate_is_scaled_anew(project):
+    project.toy(step=LATE)
+    done = project.launch(*RETRY, 1)
+    assert [(run["size"], run["rates"]) for run in done.runs] == [(16, [pytest.approx(0.01 * 2**0.5)])]
+    assert "the global batch goes from 32 to 16" in done.err
+
+
+@pytest.mark.slow
+def test_retries_end(project):
+    project.toy(step="if step == 20: run_out_of_memory()")
+    assert "at batch size 16, and no retry is left" in project.launch(*RETRY, 1, status=1).err
+
+
+@pytest.mark.slow
+def test_another_failure_passes_through_even_after_a_survived_one(project):
+    step = """
+        if step == 20:
+            print("RuntimeError: CUDA out of memory. Skipping this batch.", file=os.sys.stderr)
+            raise ValueError("a bug")
+    """
+    project.toy(step=step)
+    done = project.launch(*RETRY, 1, status=1)
+    assert "ValueError: a bug" in done.err and "retry 1" not in done.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_reaches_the_run(project, number):
+    step = """
+        if step == 20:
+            signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w"), os._exit(0)))
+            open("running", "w")
+            signal.pause()
+    """
+    project.toy(top="import signal", step=step)
+    launcher = project.start(*RETRY, 1)
+    wait_for((project.root / "running").exists)
+    launcher.send_signal(number)
+    assert "retry 1" not in finish(launcher, status=None).err
+    wait_for(lambda: not project.processes())
+    assert (project.root / "saved").exists()
