@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -34,3 +35,18 @@ def project(tmp_path):
         for process in project.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+@pytest.fixture
+def library(project):
+    """Installs `shelf` among the user's site packages. It counts its imports in a kept folder."""
+    scheme = {"userbase": str(project.home / ".local")}
+    folder = project.root / sysconfig.get_path("purelib", "posix_user", vars=scheme)
+    folder.mkdir(parents=True)
+    (project.root / "kept").mkdir()
+    project.env |= {"PYTHONPATH": str(folder), "AUTOBS_KEEP": "kept"}
+
+    def install(code=""):
+        (folder / "shelf.py").write_text(f"import os\nprint(file=open('kept/shelf', 'a'), flush=True)\n{code}")
+
+    return install

@@ -26,7 +26,7 @@ args = parser.parse_args()  # <parse>
 rank, world, accum = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), 1
 size, lr = args.batch_size, args.lr  # <settings>
 
-dist.init_process_group("gloo")
+dist.init_process_group("gloo")  # <group>
 torch.manual_seed(0)
 dataset = list(torch.randn(args.samples, 4))  # <dataset>
 loader = DataLoader(dataset, size, sampler=DistributedSampler(dataset, shuffle=False))  # <loader>

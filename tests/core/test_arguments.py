@@ -1,4 +1,5 @@
 import pytest
+
 from autobs.core.arguments import Setting, rewrite, typed_settings
 from autobs.core.units import format_number, parse_bytes
 

@@ -1,5 +1,6 @@
-import autobs
 import pytest
+
+import autobs
 from autobs.core.oom import Cause, classify
 
 

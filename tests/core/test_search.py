@@ -1,11 +1,12 @@
 import math
 
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
 from autobs.core import speed
 from autobs.core.search import WORTHWHILE_GAIN, Guess, Result, largest_fit, next_size
 from autobs.core.sizes import Sizes
-from hypothesis import assume, given
-from hypothesis import strategies as st
 
 SIZES = st.builds(
     lambda low, span, multiple: Sizes(low, low + span, multiple),

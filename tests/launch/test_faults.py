@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+
 from support import finish, outcomes, wait_for
 
 CUBLAS_ERROR = "raise RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)')"
@@ -55,7 +56,9 @@ def test_a_hang_ends_at_the_timeout_and_says_where(project):
     assert "wait_for_godot" in error
 
 
-@pytest.mark.parametrize("work", ["pass", "open('download', 'a').write('x' * 9999); time.sleep(0.1)"], ids=["cpu", "io"])
+@pytest.mark.parametrize(
+    "work", ["pass", "open('download', 'a').write('x' * 9999); time.sleep(0.1)"], ids=["cpu", "io"]
+)
 def test_a_slow_start_is_no_hang(project, work):
     project.toy(setup=f"import time; end = time.time() + 5\nwhile time.time() < end: {work}")
     assert outcomes(project.plan("train.py", "--goal", "fit", "--trial-timeout", 2)) == [(8, "fits")]

@@ -1,4 +1,5 @@
 import pytest
+
 from support import outcomes, script_args
 
 ACCUMULATES = {

@@ -5,6 +5,7 @@ import math
 import sys
 
 import pytest
+
 from support import finish, outcomes, script_args
 
 

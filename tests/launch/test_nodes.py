@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+
 from autobs.launch import plan_file, ports
 from autobs.launch.nodes.meeting import Identity, Meeting
 from autobs.launch.nodes.team import Team

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+
 from autobs.core.errors import UsageError
 from autobs.core.options import Goal, Options
 from autobs.core.scaling import LrScaling

@@ -9,6 +9,7 @@ import termios
 from xml.etree import ElementTree
 
 import pytest
+
 from autobs import __version__
 from support import LAUNCH
 

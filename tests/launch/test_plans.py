@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from support import script_args
 
 STORED = Path(__file__).with_name("plan-version-1.json")  # Never regenerate it: later releases must still read it.

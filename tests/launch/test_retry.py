@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+
 from support import finish, wait_for
 
 RETRY = ("train.py", "--max-batch-size", 32, "--retry-on-oom")

@@ -1,6 +1,7 @@
 """The shape of a job and of its machine, from variables and files."""
 
 import pytest
+
 from autobs.core.errors import UsageError
 from autobs.launch import host, slurm
 from autobs.launch.shape import Shape, find_shape

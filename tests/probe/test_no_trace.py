@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+
 from autobs.probe.overlay import landlock
 
 UP_TO_32 = ("--max-batch-size", 32)
@@ -121,6 +122,8 @@ def test_an_endless_checkpoint_does_not_fill_the_disk(project):
 
 
 def test_trackers_are_off_in_trials_only(project):
-    project.toy(step="seen['wandb'] = os.environ['WANDB_MODE']; assert seen['wandb'] != 'online' or '--lr=0.02' in os.sys.argv")
+    project.toy(
+        step="seen['wandb'] = os.environ['WANDB_MODE']; assert seen['wandb'] != 'online' or '--lr=0.02' in os.sys.argv"
+    )
     (run,) = project.launch("train.py", *UP_TO_32, env={"WANDB_MODE": "online"}).runs
     assert run["wandb"] == "online"

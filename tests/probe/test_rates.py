@@ -1,6 +1,7 @@
 """The rate is scaled exactly once."""
 
 import pytest
+
 from support import script_args
 
 UP_TO_32 = ("--max-batch-size", 32)
@@ -33,7 +34,9 @@ def test_every_setting_that_reaches_a_group_is_scaled(project):
     assert plan["grad_accum"] == 1
 
 
-@pytest.mark.parametrize("rule", ["args.batch_size * world / 256", "args.batch_size / 8", "(args.batch_size / 8) ** 0.5"])
+@pytest.mark.parametrize(
+    "rule", ["args.batch_size * world / 256", "args.batch_size / 8", "(args.batch_size / 8) ** 0.5"]
+)
 def test_a_script_that_scales_the_rate_itself_keeps_its_flag(project, rule):
     project.toy(settings=f"size, lr = args.batch_size, args.lr * {rule}")
     plan = project.plan("train.py", *UP_TO_32)

@@ -1,6 +1,7 @@
 """Finding the size's setting by evidence, in any style."""
 
 import pytest
+
 from support import outcomes, script_args
 
 UP_TO_32 = ("--max-batch-size", 32)

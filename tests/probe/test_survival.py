@@ -1,6 +1,7 @@
 """A trial meets what the whole run will meet."""
 
 import pytest
+
 from support import outcomes, script_args
 
 UP_TO_32 = ("--max-batch-size", 32)

@@ -1,25 +1,8 @@
 """Libraries are imported once, unless a fork would change what the script does."""
 
-import sysconfig
-
 import pytest
 
 UP_TO_32 = ("--max-batch-size", 32)
-
-
-@pytest.fixture
-def library(project):
-    """Installs `shelf` among the user's site packages. It counts its imports in a kept folder."""
-    scheme = {"userbase": str(project.home / ".local")}
-    folder = project.root / sysconfig.get_path("purelib", "posix_user", vars=scheme)
-    folder.mkdir(parents=True)
-    (project.root / "kept").mkdir()
-    project.env |= {"PYTHONPATH": str(folder), "AUTOBS_KEEP": "kept"}
-
-    def install(code=""):
-        (folder / "shelf.py").write_text(f"import os\nprint(file=open('kept/shelf', 'a'), flush=True)\n{code}")
-
-    return install
 
 
 def imports_of(project, name):
@@ -43,7 +26,9 @@ def test_a_lazy_import_is_learnt_from_the_first_trial(project, library):
 
 
 def test_a_library_that_starts_a_thread_is_imported_afresh(project, library):
-    library("import threading, time\nhelper = threading.Thread(target=time.sleep, args=[1e6], daemon=True)\nhelper.start()")
+    library(
+        "import threading, time\nhelper = threading.Thread(target=time.sleep, args=[1e6], daemon=True)\nhelper.start()"
+    )
     project.toy(top="import shelf", step="assert shelf.helper.is_alive()")
     assert project.plan("train.py", *UP_TO_32)["batch_size"] == 32
 

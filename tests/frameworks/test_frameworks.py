@@ -1,0 +1,70 @@
+"""Small scripts on the real libraries: the run uses the plan, and its files are those of plain torchrun."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import script_args
+
+pytestmark = pytest.mark.frameworks
+
+PROGRAMS = Path(__file__).with_name("programs")
+TRAINER = "--use_cpu --output_dir out --num_train_epochs 1 --eval_strategy epoch --save_only_model --learning_rate 1e-4"
+LIGHTNING = "fit --trainer.devices 2 --trainer.strategy ddp --trainer.max_epochs 1 --trainer.num_sanity_val_steps 0"
+RUN_BY_RUN = (".metadata", ".ckpt", "training_args.bin", "trainer_state.json")  # They hold times or random ids.
+
+
+@pytest.fixture
+def distilgpt2(project):
+    from huggingface_hub import constants, snapshot_download
+
+    snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    project.env |= {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+
+
+def launch_and_compare(project, line):
+    def start_afresh():
+        shutil.rmtree(project.root)
+        shutil.copytree(PROGRAMS, project.root, ignore=shutil.ignore_patterns("__pycache__"))
+
+    def files():
+        return {name: name.endswith(RUN_BY_RUN) or content for name, content in project.files().items()}
+
+    start_afresh()
+    launched, with_trials = project.launch(*line.split()), files()
+    start_afresh()
+    assert project.run("sh", "-c", launched.command).runs == launched.runs
+    assert [name for name, content in (with_trials.items() ^ files().items())] == []
+    assert len(with_trials) > len(os.listdir(PROGRAMS))
+    return launched.runs
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks"),
+    [
+        ("accelerate_loop.py --nproc 2", 2),
+        (f"lightning_cli.py --nproc 2 --multiple-of 8 -- {LIGHTNING}", 2),
+        ("hydra_app.py", 1),
+        ("sharded.py --nproc 2", 2),
+        ("scaled_loop.py", 1),
+    ],
+    ids=lambda value: str(value).partition(".")[0],
+)
+def test_the_run_uses_the_size_and_the_rate(project, line, ranks):
+    assert [(run["size"], run["lr"]) for run in launch_and_compare(project, line)] == [(32, 0.02)] * ranks
+
+
+def test_trainer(project, distilgpt2):
+    (run,) = launch_and_compare(project, f"hf_trainer.py -- {TRAINER} --per_device_train_batch_size 2")
+    assert (run["size"], run["lr"]) == (8, 2e-4)
+
+
+def test_trainer_with_the_same_global_batch(project, distilgpt2):
+    shutil.copytree(PROGRAMS, project.root, dirs_exist_ok=True)
+    sizes = "--per_device_train_batch_size 16 --per_device_eval_batch_size 16"
+    plan = project.plan(*f"hf_trainer.py --nproc 2 --goal same-global -- {sizes} {TRAINER}".split())
+    assert " ".join(script_args(plan)) == f"{sizes.replace('16', '8')} {TRAINER} --gradient_accumulation_steps=2"
+    runs = project.run(*plan["command"]).runs
+    assert [(run["size"], run["accum"], run["eval_size"], run["lr"]) for run in runs] == [(8, 2, 8, 1e-4)] * 2

@@ -1,0 +1,112 @@
+"""On CUDA cards. Each test takes 24 GiB of them or less, so that it means the same on larger ones."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from support import REPOSITORY, outcomes
+
+pytestmark = pytest.mark.gpu
+
+GIB = 2**30
+ON_CARDS = {
+    "group": "torch.cuda.set_device(int(os.environ['LOCAL_RANK'])); dist.init_process_group('cpu:gloo,cuda:nccl')",
+    "network": "network = nn.Linear(4, 1).cuda()",
+}
+BALLAST = """
+    batch, ballast = batch.cuda(), None
+    ballast = torch.empty(len(batch), 2**25, dtype=torch.uint8, device="cuda")  # 32 samples in a GiB.
+"""
+
+
+@pytest.fixture
+def cards(project):
+    import torch
+
+    def need(count):
+        if torch.cuda.device_count() < count or torch.cuda.get_device_properties(0).total_memory < 23 * GIB:
+            pytest.skip(f"it needs {count} cards of 24 GiB")
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+        project.env["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:count])
+
+    return need
+
+
+def test_resnet50(project, cards):
+    cards(2)
+    script = REPOSITORY / "scripts/benchmarks/resnet50.py"
+    done = project.launch(script, "--memory-limit", "24GiB", "--", "--stop-after", 5)
+    (size, rate), second = re.findall(r"trained with batch size (\d+) and rate (\S+)", done.out)
+    assert (size, rate) == second and 491 <= int(size) <= 545
+    assert float(rate) == pytest.approx(1e-4 * (int(size) / 32) ** 0.5)
+    assert "trial 6" not in done.err
+
+
+def test_eight_cards(project, cards):
+    cards(8)
+    project.toy(**ON_CARDS, step=BALLAST)
+    assert [run["size"] for run in project.launch("train.py", "--nproc", 8).runs] == [128] * 8
+
+
+def test_more_ranks_than_cards(project, cards):
+    cards(1)
+    project.toy()
+    assert "use --nproc 1" in project.error("train.py", "--nproc", 2, status=2)
+
+
+def test_a_neighbour_on_one_card_sets_the_size_for_all(project, cards):
+    cards(2)
+    project.toy(**ON_CARDS, step=BALLAST)
+    hog = """import sys, torch
+taken = torch.empty(torch.cuda.mem_get_info(1)[0] - 6 * 2**30, dtype=torch.uint8, device=1)
+print(flush=True), sys.stdin.read()"""
+    with project.spawn(sys.executable, "-c", hog, stdin=-1) as neighbour:
+        neighbour.stdout.readline()
+        first, second = project.launch("train.py").runs
+    assert 4 * 32 < first["size"] == second["size"] < 5.7 * 32
+
+
+def test_a_cap_that_the_script_sets_is_respected(project, cards):
+    cards(1)
+    cap = "torch.cuda.set_per_process_memory_fraction(4 * 2**30 / torch.cuda.mem_get_info()[1])"
+    project.toy(**ON_CARDS, setup=cap, step=BALLAST)
+    assert 3.4 * 32 < project.launch("train.py").runs[0]["size"] < 4 * 32
+
+
+def test_a_caught_error_counts(project, cards):
+    cards(1)
+    spike = "size > 20 and torch.empty(2**40, device='cuda')"
+    project.toy(**ON_CARDS, step=f"batch = batch.cuda()\ntry: {spike}\nexcept torch.OutOfMemoryError: continue")
+    assert project.plan("train.py", "--max-batch-size", 32)["batch_size"] == 20
+
+
+def test_a_library_that_starts_cuda_on_import(project, cards, library):
+    cards(1)
+    library("import torch\nCONSTANT = torch.ones(1, device='cuda')")
+    project.toy(**ON_CARDS, top="import shelf", step="batch = batch.cuda() * shelf.CONSTANT")
+    assert outcomes(project.plan("train.py", "--max-batch-size", 32)) == [(8, "fits"), (32, "fits")]
+
+
+def test_trials_run_past_a_graphs_capture(project, cards):
+    cards(1)
+    project.write(
+        "train.py",
+        """
+        import autobs, torch
+
+        model = torch.nn.Linear(4, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), autobs.lr(0.01))
+
+        @autobs.captured_training(model, optimizer)
+        def step(batch):
+            if torch.cuda.is_current_stream_capturing():
+                torch.empty(len(batch), 2**25, dtype=torch.uint8, device="cuda")
+            return model(batch).mean()
+
+        for _ in range(100):
+            step(torch.ones(autobs.batch_size(8), 4).cuda())
+        """,
+    )
+    assert 2.5 * 32 < project.plan("train.py", "--memory-limit", "4GiB")["batch_size"] < 3.8 * 32
