@@ -7,7 +7,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 WORKLOAD = Workload(
     default_size=4,
     samples=4096,
-    make_model=lambda: GPT2LMHeadModel(GPT2Config(use_cache=False)),
+    make_model=lambda: GPT2LMHeadModel(GPT2Config()),
     make_dataset=lambda samples: [{"input_ids": torch.ones(512, dtype=torch.long)}] * samples,
     loss=lambda model, batch: model(**batch, labels=batch["input_ids"]).loss,
 )

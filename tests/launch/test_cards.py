@@ -75,6 +75,18 @@ def test_a_cap_that_the_script_sets_is_respected(project, cards):
     assert 3.4 * 32 < project.launch("train.py").runs[0]["size"] < 4 * 32
 
 
+def test_ddps_old_buckets_count_however_slow_the_step(project, cards):
+    cards(1)
+    slots = ON_CARDS | {"network": "network = nn.Sequential(nn.Linear(4, 2**14), nn.Linear(2**14, 2**14)).cuda()"}
+    project.toy(
+        **slots,
+        optimizer="optimizer = torch.optim.SGD(model.parameters(), lr)",
+        step=f"{BALLAST}    time.sleep(0.5)",
+        top="import time",
+    )
+    assert project.plan("train.py", "--goal", "fit")["peak_bytes"] > 4 * GIB  # Weights, gradients, and buckets twice.
+
+
 def test_a_caught_error_counts(project, cards):
     cards(1)
     spike = "size > 20 and torch.empty(2**40, device='cuda')"

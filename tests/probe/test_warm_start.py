@@ -82,3 +82,14 @@ def test_a_stale_or_damaged_cache_costs_only_time(project, damage):
 def test_a_home_that_cannot_be_written_is_no_error(project):
     project.toy()
     assert project.launch("train.py", "--goal", "fit", env={"HOME": "/proc/nobody"}).runs
+
+
+@pytest.mark.parametrize(("options", "repeats"), [((), True), (("--keep", "data"), False)])
+def test_large_weights_repeat_with_their_distribution_unless_files_are_kept(project, options, repeats):
+    setup = f"""
+        weights, noise = nn.Embedding(1000, 512).weight, torch.empty(2**19).normal_()
+        assert abs(weights.std() - 1) < 0.02 and torch.linalg.matrix_rank(weights) == 512
+        assert (len(weights.unique()) < 2**16) == {repeats} and len(noise.unique()) > 2**18
+    """
+    project.toy(setup=setup)
+    assert project.plan("train.py", "--goal", "fit", *options)["batch_size"] == 8

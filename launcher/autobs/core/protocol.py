@@ -61,6 +61,7 @@ class Depth:
     steps: int
     timed_steps: int = 0
     seek_evaluation: bool = True
+    quick_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class Memory:
     resting_bytes: int  # What stays between steps: weights, optimizer state, the interpreter.
     limit_bytes: int
     budget_bytes: int  # The limit less the margin.
+    reserved_bytes: int = 0  # The peak with the allocator's cache, if it never had to give any back.
 
     @property
     def load(self) -> float:

@@ -23,6 +23,7 @@ class Result:
     load: float | None = None  # Peak memory as a share of the budget. For a failure, at least.
     resting_load: float = 0.0  # The part of it that stays between steps.
     step_seconds: tuple[float, ...] = ()
+    reserved_load: float = 0.0  # The load with the allocator's cache, if that is known.
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,14 @@ def _predict(measured: Sequence[Result]) -> tuple[float, bool]:
     slope = (load - (earlier[-1].load or 0)) / (last.size - earlier[-1].size)
     if slope < steepest / 4:  # Flat: the optimizer step still sets the peak, and a kink lies ahead.
         return max(last.size + room / max(slope, steepest / 16), last.size * 2), False
+    # Some of the allocator's cache is in pieces that it cannot give back. Only a trial tells how much.
+    room -= max(last.reserved_load - load, 0) / 2
     return last.size + room / min(slope, steepest), True
 
 
 def _overshoot_bound(passed: Result, results: Sequence[Result]) -> float:
     """A failure that was measured above the budget shows how steep the line is at least."""
-    load = passed.load or 0
+    load = max(passed.load or 0, min(passed.reserved_load, TARGET_LOAD))  # A failure counts the cache too.
     slopes = [(r.load - load) / (r.size - passed.size) for r in results if not r.fits and r.load and r.load > 1]
     return passed.size + (TARGET_LOAD - load) / max(slopes) if slopes and max(slopes) > 0 else math.inf
 

@@ -104,9 +104,11 @@ class Planner:
         times = bool(options.report) or (options.goal is Goal.FASTEST and not self._job.pinned_size)
         # If a whole trial has met no evaluation, the next will not either.
         seeks = not script or not any(t.fits and not t.report.evaluated for t in script.evidence.trials)
+        # What a trial writes to a kept folder lasts, and must be what the real run would write.
+        depth = Depth(options.trial_steps, TIMED_STEPS * times, seeks, quick_weights=not options.keep)
         what = f"batch size {choice.batch_size}" if choice else "the script as written"
         with self._output.working(f"trial {len(self._trials) + 1}: {what}"):
-            self._trials.append(run(choice, Depth(options.trial_steps, TIMED_STEPS * times, seeks)))
+            self._trials.append(run(choice, depth))
         return self._trials[-1]
 
 

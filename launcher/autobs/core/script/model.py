@@ -22,6 +22,7 @@ from autobs.core.speed import EPOCH_SHARE
 from autobs.core.trial import Trial, Verdict
 
 UNKNOWN_LENGTH_BOUND = 4096
+_NEAR_MISS = 1.25  # A larger request may not grow in step with the size.
 
 
 class Script:
@@ -179,11 +180,15 @@ class Script:
                 if size > self.default and size in replace(self.sizes, excluded=frozenset()):
                     yield Result(size, fits=False)
             elif trial.maybe_too_large or trial.verdict is Verdict.NO_STEP:
-                yield Result(size, False, memory.load if memory else None)
+                wanted = trial.failure.wanted_bytes / memory.budget_bytes if memory else 0
+                yield Result(size, False, memory and max(memory.load, wanted if wanted < _NEAR_MISS else 0))
             elif trial.fits and memory:
                 batches = trial.report.grad_accum or 1
                 seconds = tuple(step / batches for step in trial.report.step_seconds)
-                yield Result(size, True, memory.load, memory.resting_bytes / memory.budget_bytes, seconds)
+                resting, reserved = (
+                    part / memory.budget_bytes for part in (memory.resting_bytes, memory.reserved_bytes)
+                )
+                yield Result(size, True, memory.load, resting, seconds, reserved)
 
     def passed(self, size: int) -> Trial | None:
         """The latest passing trial at `size`."""

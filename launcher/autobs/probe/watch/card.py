@@ -30,6 +30,11 @@ class CardMeter:
         memories = [card.measure(resting) for card in self._cards.values()]
         return max(memories, key=lambda memory: memory.load, default=None)
 
+    @property
+    def held_bytes(self) -> int:
+        """At the last measurement, with the allocator's cache."""
+        return max((card.held_bytes for card in self._cards.values()), default=0)
+
     def synchronize(self) -> None:
         for index in self._cards:
             self.backend.synchronize(index)
@@ -52,16 +57,18 @@ class _Card:
         known = [card for card in limits.cards if card.uuid == str(getattr(properties, "uuid", index))]
         self._others_bytes = known[0].used_bytes if known else None
         self._our_fraction, self._script_fraction = None, 1.0
-        self._peak = 0
+        self._peak = self.held_bytes = 0
         self._resting: int | None = None
 
     def measure(self, resting: bool) -> Memory:
         backend, index, limits = self._backend, self._index, self._limits
         free, total = backend.mem_get_info(index)
         stats = backend.memory_stats_as_nested_dict(index)
-        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
+        allocated, cached = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        reserved = cached["current"]
         # The context, NCCL and the like. What others used before the trial is not this job's.
         outside = max(total - free - reserved - (self._others_bytes or 0), 0)
+        self.held_bytes = reserved + outside
         limit = min(
             free + reserved + outside,
             limits.memory_limit or total,
@@ -72,7 +79,8 @@ class _Card:
         self._peak = max(self._peak, allocated["peak"])  # Scripts reset the allocator's own.
         if resting:
             self._resting = min(allocated["current"], self._resting or total)
-        return Memory(self._name, self._peak + outside, (self._resting or 0) + outside, limit, budget)
+        unhindered = 0 if stats.get("num_alloc_retries") else cached["peak"] + outside
+        return Memory(self._name, self._peak + outside, (self._resting or 0) + outside, limit, budget, unhindered)
 
     def _fraction_of_script(self) -> float:
         read = getattr(self._backend, "get_per_process_memory_fraction", None)

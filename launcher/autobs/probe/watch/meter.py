@@ -47,7 +47,7 @@ class Meter:
         with contextlib.suppress(Exception):  # The error may have left the card unusable.
             self._reporter.update(memory=self._measure(resting=False))
         memory = self._reporter.report.memory
-        self._reporter.halt(failure=failure_of(error, memory.peak_bytes if memory else 0))
+        self._reporter.halt(failure=failure_of(error, self.cards.held_bytes or (memory.peak_bytes if memory else 0)))
 
     def _measure(self, resting: bool) -> Memory:
         on_card = self.cards.measure(resting)

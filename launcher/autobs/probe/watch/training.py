@@ -10,11 +10,13 @@ from autobs.core.protocol import Request, Stage
 from autobs.probe import imports
 from autobs.probe.reporter import Reporter
 from autobs.probe.watch import shapes
+from autobs.probe.watch.buckets import OldBuckets
 from autobs.probe.watch.caught import CaughtErrors
 from autobs.probe.watch.course import Course
 from autobs.probe.watch.host import HostMeter
 from autobs.probe.watch.loaders import Loaders
 from autobs.probe.watch.meter import Meter
+from autobs.probe.watch.weights import QuickWeights
 
 _MOST_GROUPS = 256
 _MOST_SKIPPED_STEPS = 100
@@ -29,6 +31,8 @@ class Training:
         self.meter = Meter(reporter, request.limits, host, lambda: self._loaders.queued_bytes)
         self._caught = CaughtErrors(self.meter.fail)
         self._course = Course(reporter, self.meter, self._loaders, self._expects_more)
+        self._old_buckets = OldBuckets()
+        self._weights = QuickWeights() if request.depth.quick_weights else None
         self._steps: Iterator[None] | None = None
         self._has_optimizer = False
         self._lead: weakref.ref[Any] | None = None  # The optimizer whose steps are counted.
@@ -124,6 +128,7 @@ class Training:
         batches = self._loaders.batches_in_step or self._backwards
         accum = max(min(self._backwards, batches), self._reporter.report.grad_accum or 1)
         self._reporter.update(grad_accum=accum)
+        self._old_buckets.release()
         self._backwards, self._has_gradients, self._loaders.batches_in_step = 0, False, 0
 
     def _step(self) -> None:
@@ -148,6 +153,8 @@ class Training:
 
     def _progress(self, resting: bool = False) -> None:
         self._reporter.tick()
+        if self._weights:
+            self._weights.stop()
         if not self._course.is_timing:
             self.meter.check(resting=True) if resting else self.meter.glance()
             self._caught.trace(not self.meter.on_cards)

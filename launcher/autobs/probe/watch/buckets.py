@@ -1,0 +1,33 @@
+"""Gives a trial the worse outcome of a race in DDP's second step.
+
+DDP then rebuilds its gradient buckets, and NCCL lets go of the old ones only when its watchdog next
+wakes. A trial pauses between steps, so it would often be spared a copy that the real run has to hold.
+"""
+
+from typing import Any
+
+import torch
+from torch._compile import _disable_dynamo
+
+from autobs.probe.patching import Hook, around
+
+
+class OldBuckets:
+    def __init__(self) -> None:
+        self._held: list[torch.Tensor] = []
+        uncompiled = _disable_dynamo(lambda *args, **kwargs: self._prepare(*args, **kwargs))  # It takes no method.
+        around(torch.nn.parallel.DistributedDataParallel, "_pre_forward")(uncompiled)
+
+    def release(self) -> None:
+        self._held.clear()
+
+    def _prepare(self, prepare: Hook, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if model._has_rebuilt_buckets or model.device_type != "cuda":
+            return prepare(model, *args, **kwargs)
+        before = torch.cuda.memory_allocated(model.device)
+        inputs = prepare(model, *args, **kwargs)
+        if model._has_rebuilt_buckets:
+            buckets = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+            if torch.cuda.memory_allocated(model.device) - before < buckets / 2:
+                self._held.append(torch.empty(buckets, dtype=torch.uint8, device=model.device))
+        return inputs

@@ -1,0 +1,46 @@
+"""Fills a new model's large weights from one short run of random numbers.
+
+Drawing them all is most of a short trial. They keep their distribution, and memory does not depend on them.
+"""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+from autobs.probe.patching import Hook, around
+
+_PERIOD = 65_521  # A prime, so that the rows of a matrix differ.
+
+
+class QuickWeights:
+    def __init__(self) -> None:
+        self._patched = [name for name in ("normal_", "uniform_") if name not in vars(torch.Tensor)]
+        for name in self._patched:
+            around(torch.Tensor, name)(_fill)
+
+    def stop(self) -> None:
+        while self._patched:
+            delattr(torch.Tensor, self._patched.pop())
+
+
+def _fill(draw: Hook, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    if not (is_plain and tensor.numel() > 2 * _PERIOD and tensor.is_contiguous() and _is_inside_module()):
+        return draw(tensor, *args, **kwargs)
+    flat = tensor.detach().view(-1)
+    block, rest = draw(flat[:_PERIOD], *args, **kwargs), len(flat) % _PERIOD
+    flat[_PERIOD : len(flat) - rest].view(-1, _PERIOD).copy_(block)
+    flat[len(flat) - rest :].copy_(block[:rest])
+    return tensor
+
+
+def _is_inside_module() -> bool:
+    """Random data is left as it is."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+            return True
+        frame = frame.f_back
+    return False
