@@ -2,6 +2,7 @@ import dataclasses
 import re
 
 import pytest
+
 from autobs.core.options import OPTIONS
 from autobs.core.plan import Plan
 from support import REPOSITORY

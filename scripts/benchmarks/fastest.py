@@ -22,7 +22,17 @@ SEARCHES, ROUNDS, STEPS = 5, 7, 5
 
 
 def search() -> int:
-    command = [sys.executable, "-m", "autobs", EXAMPLES / "digits.py", "--goal", "fastest", "--json", "--", "--batch-size=1"]
+    command = [
+        sys.executable,
+        "-m",
+        "autobs",
+        EXAMPLES / "digits.py",
+        "--goal",
+        "fastest",
+        "--json",
+        "--",
+        "--batch-size=1",
+    ]
     env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     return json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)["batch_size"]
 

@@ -37,6 +37,7 @@ def test_same_global_lowers_accumulation_when_there_is_room(project):
     assert (plan["grad_accum"], plan["lr"]) == (2, 0.01)
 
 
+@pytest.mark.slow
 def test_same_global_ends_with_the_weights_of_the_unsplit_run(project):
     project.toy(**ACCUMULATES, end="seen['weights'] = network.weight[0].tolist()")
     unsplit = project.run("sh", "-c", project.launch(*SAME_GLOBAL, "--nproc", 2, "--dry-run", "--", "-b32").command)
@@ -55,3 +56,9 @@ def test_same_global_says_when_there_is_no_accumulation_setting(project):
     project.toy()
     error = project.error(*SAME_GLOBAL, "--", "--room", 4)
     assert "no accumulation setting" in error and "--accum-arg" in error
+
+
+def test_a_pinned_size_must_keep_the_global_batch(project):
+    project.toy(**ACCUMULATES)
+    error = project.error("train.py", "--global-batch-size", 256, env={"ADAPTIVE_BS_FOR_DIST": "100"}, status=2)
+    assert "the pinned size 100 cannot keep 256 samples" in error

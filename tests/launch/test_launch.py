@@ -72,6 +72,7 @@ def test_size_bounds_hold(project):
     assert all(size in (24, 36, 48) for size, _ in outcomes(plan)[1:])
 
 
+@pytest.mark.slow
 def test_the_memory_limit_holds_in_the_real_run(project):
     project.toy(
         step="ballast = torch.ones(len(batch), 2**20); del ballast",  # 4 MiB a sample.

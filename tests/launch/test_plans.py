@@ -43,6 +43,7 @@ def test_a_plan_as_windows_saves_it(project, stored, encoding):
 @pytest.mark.parametrize(
     ("args", "said"),
     [
+        (["--max-batch-size", 16], "batch size 32, which"),
         (["--nproc", 4], "a world size of 2, not 4"),
         (["--", "--batch-size", 16], "--batch-size 8, but it is now 16"),
         (["--", "--lr=0.5"], "--lr 0.01, but it is now 0.5"),
@@ -61,6 +62,7 @@ def test_a_plan_for_another_job_is_refused(project, stored, args, said):
         ({"version": 2}, "has version 2"),
         ({"batch_size": "many"}, "batch_size must be a whole number"),
         ({"batch_size": 10**30}, "batch_size cannot be"),
+        ({"default_grad_accum": 0}, "default_grad_accum cannot be 0"),
         ({"batch_size": 64}, "disagrees"),
         ({"env": {"LD_PRELOAD": "evil.so"}}, "disagrees"),
     ],
@@ -74,6 +76,7 @@ def test_a_damaged_plan_is_refused_and_left(project, stored, change, said):
     assert stored.read_text() == text
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_last_plan_launched(project):
     project.toy(**RESUMES)
     (first,) = project.launch("train.py", "--max-batch-size", 32).runs

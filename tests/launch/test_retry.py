@@ -5,12 +5,14 @@ import signal
 
 import pytest
 
+from autobs.launch.run import ends_in_memory_error
 from support import finish, wait_for
 
 RETRY = ("train.py", "--max-batch-size", 32, "--retry-on-oom")
 LATE = "if step == 20 and size > 16 and rank == world - 1: run_out_of_memory()"
 
 
+@pytest.mark.slow
 def test_the_size_halves_and_accumulation_doubles(project):
     project.toy(
         options="parser.add_argument('--accum', type=int, default=1)",
@@ -68,3 +70,9 @@ def test_a_signal_reaches_the_run(project, number):
     assert "retry 1" not in finish(launcher, status=None).err
     wait_for(lambda: not project.processes())
     assert (project.root / "saved").exists()
+
+
+def test_a_coloured_error_is_read_and_a_broken_connection_is_only_its_echo():
+    assert ends_in_memory_error(
+        "\x1b[1;35mtorch.OutOfMemoryError\x1b[0m: CUDA out of memory.\n[rank1]: RuntimeError: Connection closed by peer"
+    )

@@ -121,9 +121,27 @@ def test_an_endless_checkpoint_does_not_fill_the_disk(project):
     assert not project.scratch()
 
 
+@pytest.mark.slow
 def test_trackers_are_off_in_trials_only(project):
     project.toy(
         step="seen['wandb'] = os.environ['WANDB_MODE']; assert seen['wandb'] != 'online' or '--lr=0.02' in os.sys.argv"
     )
     (run,) = project.launch("train.py", *UP_TO_32, env={"WANDB_MODE": "online"}).runs
     assert run["wandb"] == "online"
+
+
+def test_a_file_moved_out_of_a_kept_folder_is_not_lost(project):
+    project.write("data/raw/set.txt", "mine")
+    project.toy(setup="os.rename('data/raw', 'archive'); assert open('archive/set.txt').read() == 'mine'")
+    before = project.files()
+    done = project.launch("train.py", "--goal", "fit", "--dry-run", "--keep", "data", "--keep", "data/later")
+    assert project.files() == before
+    assert (
+        f"until data/later exists, --keep lets native code in a trial write in all of {project.root}/data" in done.err
+    )
+
+
+def test_a_cache_variable_does_not_open_the_users_folders(project):
+    project.toy(setup="torch.save(1, '../model.pt'); torch.save(1, 'model.pt')")
+    project.plan("train.py", "--goal", "fit", env={"TORCH_HOME": "..", "HF_HUB_CACHE": "."})
+    assert not list(project.root.parent.rglob("model.pt"))

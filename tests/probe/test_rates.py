@@ -4,6 +4,8 @@ import pytest
 
 from support import script_args
 
+pytestmark = pytest.mark.slow
+
 UP_TO_32 = ("--max-batch-size", 32)
 GLOBAL_OPTION = "parser.add_argument('--tokens', type=int, default=96)"
 
@@ -73,3 +75,31 @@ def test_a_rate_that_cannot_be_set_and_budgets_in_steps_are_warned_of(project):
     unscaled, budgets = plan["warnings"]
     assert "unscaled" in unscaled
     assert "--max-steps=250 (now 1000), --warmup_iters=25 (now 100)" in budgets
+
+
+def test_a_named_rate_is_scaled_though_it_is_applied_only_at_each_step(project):
+    project.toy(
+        optimizer="optimizer = torch.optim.Adam(model.parameters())", step="optimizer.param_groups[0]['lr'] = lr"
+    )
+    assert script_args(project.plan("train.py", *UP_TO_32, "--lr-arg", "lr")) == ["--batch-size=32", "--lr=0.02"]
+
+
+def test_an_optimizer_built_at_zero_does_not_scale_a_schedule(project):
+    options = "parser.add_argument('--lr-period', type=int, default=30)"
+    project.toy(options=options, optimizer="optimizer = torch.optim.Adam(model.parameters(), 0)")
+    assert script_args(project.plan("train.py", *UP_TO_32)) == ["--batch-size=32", "--lr=0.02"]
+
+
+def test_each_rate_is_judged_by_itself(project):
+    options = """
+        parser.add_argument("--head-lr", type=float, default=0.003)
+        parser.add_argument("--finetune-lr", type=float, default=0.0007)
+    """
+    optimizer = """
+        groups = [{"params": network.weight}, {"params": network.bias, "lr": args.head_lr}]
+        optimizer = torch.optim.AdamW(groups, lr * size / 8)
+    """
+    project.toy(options=options, optimizer=optimizer)
+    plan = project.plan("train.py", *UP_TO_32)
+    assert script_args(plan) == ["--batch-size=32", "--head-lr=0.006"]
+    assert plan["warnings"][0].startswith("--finetune-lr was not seen")

@@ -128,3 +128,29 @@ def test_a_size_that_the_script_rejects_is_no_bug(project):
     plan = project.plan("train.py")
     assert plan["batch_size"] == 64
     assert "oom" not in dict(outcomes(plan)).values()
+
+
+def test_a_setting_that_only_has_the_right_value_is_changed_with_care(project):
+    options = """
+        parser.add_argument("--workers", type=int, default=8)
+        parser.add_argument("--depth", type=int, default=8)
+    """
+    check = "assert args.workers == 8 and args.depth <= 16"
+    project.toy(batch_option="", options=options, settings="size, lr = 8, args.lr", setup=check)
+    assert "setting --depth changes nothing" in project.error("train.py")
+
+
+def test_an_optimizer_for_a_first_phase_hands_over(project):
+    setup = """
+        first = torch.optim.SGD(model.parameters(), lr)
+        model(torch.ones(size, 4)).sum().backward()
+        first.step()
+    """
+    project.toy(setup=setup, step="assert step < 50")
+    plan = project.plan("train.py", "--goal", "fit")
+    assert (outcomes(plan), plan["grad_accum"]) == ([(8, "fits")], 1)
+
+
+def test_an_optimizer_that_never_steps_ends_the_trial(project):
+    project.toy(update="pass")
+    assert "2048 backward passes and no optimizer step" in project.error("train.py", "--", "--epochs", 10**6)

@@ -4,6 +4,8 @@ import pytest
 
 from support import outcomes, script_args
 
+pytestmark = pytest.mark.slow
+
 UP_TO_32 = ("--max-batch-size", 32)
 SENTENCES = "dataset = [torch.ones(100 if index == 777 else 2 + index % 9, 4) for index in range(1024)]"
 PADDED = """
@@ -109,3 +111,17 @@ def test_steps_that_the_scaler_skips_do_not_count(project):
     project.toy(setup="scaler = torch.amp.GradScaler('cpu')", update=update)
     plan = project.plan("train.py", "--goal", "fit")
     assert (plan["batch_size"], plan["grad_accum"]) == (6, 1)
+
+
+def test_an_error_after_a_short_epoch_passes_only_if_that_could_explain_it(project):
+    project.toy(epoch_end="assert step == len(loader) - 1, 'too few steps'")
+    (warning,) = project.plan("train.py", "--goal", "fit")["warnings"]
+    assert "too few steps" in warning and 'train.py", line' in warning
+    project.toy(epoch_end="import not_installed")
+    assert "No module named 'not_installed'" in project.error("train.py")
+
+
+def test_a_full_dev_shm_is_named(project):
+    project.toy(step="if size > 1: raise RuntimeError('DataLoader worker (pid 1) is killed by signal: Bus error.')")
+    assert project.plan("train.py")["limited_by"] == "/dev/shm"
+    assert "give the job more /dev/shm" in project.error("train.py", "--min-batch-size", 4)

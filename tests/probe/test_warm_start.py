@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 UP_TO_32 = ("--max-batch-size", 32)
 
 

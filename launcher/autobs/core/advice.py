@@ -9,7 +9,7 @@ from autobs.core.scaling import LrScaling
 from autobs.core.script import names
 from autobs.core.script.evidence import listing
 from autobs.core.script.model import UNKNOWN_LENGTH_BOUND, Script
-from autobs.core.script.rates import Case
+from autobs.core.script.rates import Case, left_out
 from autobs.core.units import count
 
 # docs/scaling.md has the measurements behind these.
@@ -58,19 +58,26 @@ def notes(script: Script, choice: Choice) -> tuple[str, ...]:
     return tuple(_notes(script, choice))
 
 
+def _growth_of(script: Script, choice: Choice) -> float:
+    """Of the samples in an optimizer step."""
+    return choice.batch_size * (choice.grad_accum or 1) / (script.default * (script.accumulation.steps or 1))
+
+
 def _growth(script: Script, choice: Choice) -> Iterator[str]:
-    size, default, steps = choice.batch_size, script.default, steps_per_epoch(script, choice)
+    growth, steps = _growth_of(script, choice), steps_per_epoch(script, choice)
     if script.total:
+        if growth > LARGE_GROWTH:
+            yield f"--global-batch-size is {growth:.3g} times the script's own, and the rate is not scaled"
         return
     if steps is not None and steps < FEW_STEPS and script.epoch_samples:
         safe = max(script.epoch_samples // (FEW_STEPS * (choice.grad_accum or 1)), 1)
         yield (
             f"an epoch has only {count(steps, 'step')}, so the run may train worse; --max-batch-size {safe} leaves more"
         )
-    if size > default * LARGE_GROWTH:
+    if growth > LARGE_GROWTH:
         yield (
-            f"the batch grew {size / default:.3g} times, so the run may train worse; "
-            f"--max-batch-size {default * LARGE_GROWTH} holds it to {LARGE_GROWTH} times"
+            f"the batch grew {growth:.3g} times, so the run may train worse; "
+            f"--max-batch-size {script.default * LARGE_GROWTH} holds it to {LARGE_GROWTH} times"
         )
 
 
@@ -91,11 +98,13 @@ def _rate(script: Script, choice: Choice) -> Iterator[str]:
         )
     elif rate.case is Case.UNPROVEN:
         yield f"no trial could confirm that {listing(rate.settings)} reaches the optimizer"
+    elif rate.case is Case.SCALED and (others := left_out(script.evidence, rate)):
+        yield f"{listing(others)} was not seen in an optimizer and is unscaled; --lr-arg names each rate to scale"
 
 
 def _budgets(script: Script, choice: Choice) -> Iterator[str]:
-    growth = choice.batch_size / script.default
-    if script.total or growth == 1:
+    growth = _growth_of(script, choice)
+    if growth == 1:
         return
     budgets = [
         f"{setting.name}={max(round(setting.value / growth), 1)} (now {setting.value})"
@@ -116,8 +125,13 @@ def _gaps(script: Script, choice: Choice) -> Iterator[str]:
     trial = script.passed(choice.batch_size)
     for edit in script.lowering.edits:
         yield f"evaluation did not fit, so {edit.setting.name} was lowered from {edit.setting.value} to {edit.value}"
-    adjustable = script.accumulation.can_be_set or script.accumulation.fixed_total
-    if script.options.keeps_global_batch and not adjustable:
+    for option, given, seen in (
+        ("--default-batch-size", script.options.default_batch_size, script.default),
+        ("--default-lr", script.options.default_lr, script.rate.default),
+    ):
+        if given and seen and not any(math.isclose(given, seen * factor) for factor in (1, script.batch.factor)):
+            yield f"{option} {given:g} was not used, because the script itself has {seen:g}"
+    if script.options.keeps_global_batch and not script.accumulation.is_adjustable:
         yield "the script has no accumulation setting, so only one size keeps the global batch; see --accum-arg"
     if trial is None:
         yield f"batch size {choice.batch_size} is pinned, but it did not pass its trial"

@@ -45,10 +45,10 @@ def nothing_fits(script: Script) -> LaunchError:
     if trial.verdict is not Verdict.TOO_LARGE:
         return script_failed(next(trial for _, trial in failed if trial.verdict is not Verdict.TOO_LARGE))
 
-    message = f"no batch size fits: the smallest tried, {size}, ran out of memory"
+    message = f"no batch size fits: the smallest tried, {size}, ran out of {trial.lacked}"
     if trial.report.stage is Stage.EVALUATING:
         message += " in evaluation"
-    if memory := trial.report.memory:
+    if trial.lacked == "memory" and (memory := trial.report.memory):
         wanted = max(memory.peak_bytes, trial.failure.wanted_bytes, memory.budget_bytes + 1)
         message += (
             f". It wanted at least {format_bytes(wanted)} and had {format_bytes(memory.budget_bytes)}"
@@ -57,7 +57,9 @@ def nothing_fits(script: Script) -> LaunchError:
     options = script.options
     hint = "raise --memory-limit" if options.memory_limit else "free some memory or shard the model"
     hint += ", or lower --min-batch-size" if options.min_batch_size > 1 else ", or lower --margin"
-    if options.keeps_global_batch and not (script.accumulation.can_be_set or script.accumulation.fixed_total):
+    if trial.lacked != "memory":
+        hint = f"use fewer ranks or loader workers, or give the job more {trial.lacked}"
+    elif options.keeps_global_batch and not script.accumulation.is_adjustable:
         message += ". The script has no accumulation setting, so a smaller size would change the global batch"
         hint = "name one with --accum-arg NAME, or use --goal fit"
     elif options.max_trials and len(script.evidence.trials) >= options.max_trials:

@@ -158,9 +158,9 @@ class Options:
     accum_arg: str | None = _option(
         _SCRIPT, "NAME", _name, "Its setting for gradient accumulation.")
     default_batch_size: int | None = _option(
-        _SCRIPT, "N", whole(), "The size that its rate was tuned for.")
+        _SCRIPT, "N", whole(), "Its default size, if no trial shows it.")
     default_lr: float | None = _option(
-        _SCRIPT, "X", _real(1e-30, 1e6, "a positive number, such as 3e-4"), "Its rate at that size.")
+        _SCRIPT, "X", _real(1e-30, 1e6, "a positive number, such as 3e-4"), "Its default rate, if no trial shows it.")
     dataset_size: int | None = _option(
         _SCRIPT, "N", whole(1, 10**15), "Samples in the whole training set.")
 

@@ -29,7 +29,6 @@ class Card:
     kind: str
     name: str
     uuid: str
-    total_bytes: int
     used_bytes: int | None  # By other processes, before any trial.
 
 
@@ -123,7 +122,6 @@ class Scan:
 class Report:
     """All that one rank has seen so far."""
 
-    pid: int = 0
     stage: Stage = Stage.STARTING
     steps: int = 0
 
@@ -134,7 +132,6 @@ class Report:
     datasets: int = 0  # That were given to a loader.
     input_extents: tuple[int, ...] = ()  # The shapes of the model's first inputs, end to end.
     grad_accum: int | None = None
-    optimizer: str = ""
     rates: tuple[float, ...] = ()  # Of each parameter group, as it was built.
     resumed: bool = False
 
@@ -146,6 +143,7 @@ class Report:
 
     still_rising: bool = False  # The peak never levelled off.
     settled: bool = False  # Training fits. Only evaluation can still fail the trial.
+    was_cut: bool = False  # An epoch was ended early, which the script may not expect.
     done: bool = False
     failure: Failure | None = None
     exit_status: int | None = None

@@ -37,13 +37,13 @@ class Guess:
 
 def largest_fit(results: Sequence[Result], sizes: Sizes) -> int | None:
     """A pass above a failure is luck, so only sizes under every failure count."""
-    ceiling = _smallest_failure(results)
+    ceiling = smallest_failure(results)
     return max((r.size for r in results if r.fits and r.size < ceiling and r.size in sizes), default=None)
 
 
 def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = None) -> int | None:
     """The size to try next, or None when `largest_fit` is the answer."""
-    best, ceiling = largest_fit(results, sizes), _smallest_failure(results)
+    best, ceiling = largest_fit(results, sizes), smallest_failure(results)
     low, high = sizes.above(best or 0), sizes.at_most(ceiling - 1)
     if low is None or high is None or low > high:
         return None
@@ -56,23 +56,26 @@ def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = Non
     if guess and measured and best == guess.size and (guess.died_at or _repeats(measured[-1], guess)):
         return None
     middle = math.sqrt(low * (high + 1))
-    aim = middle if ceiling < math.inf else high
-    if measured:
-        predicted, is_line = _predict(measured)
-        predicted = min(predicted, _overshoot_bound(measured[-1], results))
-        if best and is_line and predicted < min(high, max(low, best * (1 + WORTHWHILE_GAIN))):
-            return None
-        if not _may_predict(results, sizes, low, high):
-            aim = middle if high > low * (1 + WORTHWHILE_GAIN) else high
-        elif predicted * (1 + WORTHWHILE_GAIN) < ceiling:
-            aim = predicted
-        elif ceiling > predicted * FRAGMENTED_LOAD:
-            misses = sum(not r.fits and r.size < predicted * 1.1 for r in results)
-            aim = max(middle, ceiling / (1 + WORTHWHILE_GAIN * max(1, misses) ** 2))
+    if not measured:
+        return sizes.at_most(min(max(middle, low), high) if ceiling < math.inf else high)
+
+    predicted, is_line = _predict(measured)
+    predicted = min(predicted, _overshoot_bound(measured[-1], results))
+    if best and is_line and predicted < min(high, max(low, best * (1 + WORTHWHILE_GAIN))):
+        return None
+    if not _may_predict(results, sizes, low, high):
+        aim = middle if high > low * (1 + WORTHWHILE_GAIN) else high
+    elif predicted * (1 + WORTHWHILE_GAIN) < ceiling:  # No failure contradicts the line.
+        aim = predicted
+    elif ceiling > predicted * FRAGMENTED_LOAD:  # One nearly agrees: back off from it, further each time.
+        misses = sum(not r.fits and r.size < predicted * 1.1 for r in results)
+        aim = max(middle, ceiling / (1 + WORTHWHILE_GAIN * max(1, misses) ** 2))
+    else:
+        aim = middle
     return sizes.at_most(min(max(aim, low), high))
 
 
-def _smallest_failure(results: Sequence[Result]) -> float:
+def smallest_failure(results: Sequence[Result]) -> float:
     return min((r.size for r in results if not r.fits), default=math.inf)
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from autobs.core.search import Result, largest_fit, next_size
+from autobs.core.search import Result, largest_fit, next_size, smallest_failure
 from autobs.core.sizes import Sizes
 
 TIMED_STEPS = 7
@@ -29,7 +29,7 @@ def fastest(results: Sequence[Result], sizes: Sizes) -> int | None:
 
 def next_doubling(results: Sequence[Result], sizes: Sizes, start: int) -> int | None:
     """The size to time next, or None when `fastest` is the answer."""
-    ceiling = min((result.size for result in results if not result.fits), default=math.inf)
+    ceiling = smallest_failure(results)
     reached = largest_fit(results, sizes)
     if reached is None:
         size = sizes.at_most(min(start, ceiling / 2)) or sizes.above(0)

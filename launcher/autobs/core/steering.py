@@ -6,6 +6,7 @@ from autobs.core.errors import LaunchError
 from autobs.core.failures import nothing_fits
 from autobs.core.options import Goal
 from autobs.core.scaling import divisors
+from autobs.core.script import names
 from autobs.core.script.model import Script
 from autobs.core.search import Guess, largest_fit, next_size
 from autobs.core.trial import Verdict
@@ -15,7 +16,7 @@ def next_choice(script: Script, guess: Guess | None = None) -> Choice | None:
     """The next trial, or None when `best_size` is the answer."""
     _check_accumulation(script)
     if size := _size_to_understand(script) or _size_for_goal(script, guess):
-        return script.choice(size)
+        return script.choice(_cautious(script, size))
     # The best size may have run before the trials had shown how to set the rate.
     size = best_size(script)
     choice = script.choice(size)
@@ -29,6 +30,14 @@ def best_size(script: Script) -> int:
     if size is None:
         raise nothing_fits(script)
     return size
+
+
+def _cautious(script: Script, size: int) -> int:
+    """A setting that only has the right value may be the model's depth, so its first change is small."""
+    setting, doubled = script.batch.setting, script.sizes.at_most(script.default * 2) or 0
+    is_guessed = setting and not setting.is_like(names.BATCH) and not script.options.batch_arg
+    is_untried = all(each == script.default for each, _ in script.tried)
+    return doubled if is_guessed and is_untried and script.default < doubled < size else size
 
 
 def _changes(choice: Choice) -> tuple[float, set[tuple[str, float]]]:

@@ -47,6 +47,13 @@ class Trial:
         return self.report.failure or Failure(Cause.OTHER, "")
 
     @property
+    def lacked(self) -> str:
+        """What a trial that was too large had too little of."""
+        if re.search(r"/dev/shm|shared memory|Bus error", self.failure.summary):
+            return "/dev/shm"
+        return "host memory" if "host memory" in self.failure.summary else "memory"
+
+    @property
     def refuses_single_sample(self) -> bool:
         return "more than 1 value per channel" in self.failure.summary
 
@@ -56,7 +63,7 @@ class Trial:
         if self.choice is None or self.verdict is not Verdict.ERROR or self.report.steps:
             return False
         asserted = re.search(r"^\s*assert .*\w\)* ?% ?\(*\w.*\n[ ^~]*\n?Assert", self.failure.traceback, re.M)
-        said = f"{self.failure.summary}\n{self.output[-300:] * (not self.failure.traceback)}"
+        said = f"{self.failure.summary}\n{'' if self.failure.traceback else self.output[-300:]}"
         return bool(asserted or re.search(r"(?i)divisible|divisor|divide\b(?! by zero)|multiple of", said))
 
 

@@ -1,7 +1,6 @@
 """Splits a command line, in either order, into our options, torchrun's, and the script with its own."""
 
-import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autobs.core.errors import UsageError, nearest
@@ -11,7 +10,7 @@ from autobs.launch import torchrun
 PROGRAM = "autobs-launch"
 COMPLETION_VARIABLE = "_AUTOBS_LAUNCH_COMPLETE"
 _OURS = {name: bool(option.metavar) for name, option in OPTIONS.items()}
-_AFTER_SCRIPT = _OURS | {"--nproc-per-node": True, "--nnodes": True}
+AFTER_SCRIPT = _OURS | {"--nproc-per-node": True, "--nnodes": True}
 _USAGE = f"{PROGRAM} train.py --nproc 8 [-- script args]; see {PROGRAM} --help"
 
 
@@ -38,28 +37,28 @@ class Call:
 def parse(argv: Sequence[str]) -> Call:
     call, words = Call(), list(argv)
     while words and words[0].startswith("-") and words[0] != "--":
-        call.before += _take(words, *_resolve(words[0]), call)
+        call.before += take(words, *_resolve(words[0]), call)
     words = words[words[:1] == ["--"] :]
     if not words:
         raise UsageError("no script was given", _USAGE)
     call.script = words.pop(0)
     call.is_script_first = call.before in ((), ("-m",), ("--module",))
     if call.is_script_first:
-        while words and (name := _spelling(words[0])) in _AFTER_SCRIPT:
-            call.taken += (_take(words, name, _AFTER_SCRIPT[name], call),)
+        while words and (name := spelling(words[0])) in AFTER_SCRIPT:
+            call.taken += (take(words, name, AFTER_SCRIPT[name], call),)
         call.has_separator = words[:1] == ["--"]
         _check_stray_words(call, words)
     call.args = tuple(words[call.has_separator :])
     return call
 
 
-def _spelling(word: str) -> str:
+def spelling(word: str) -> str:
     return word.partition("=")[0].replace("_", "-")
 
 
 def _resolve(word: str) -> tuple[str, bool]:
     """The full name of an option before the script, and whether it takes a value."""
-    name = torchrun.SHORT.get(word[:2]) or _spelling(word)
+    name = torchrun.SHORT.get(word[:2]) or spelling(word)
     if name in ("-h", "--help", "--version"):
         raise Question(name)
     known = torchrun.TAKES_VALUE | _OURS
@@ -75,12 +74,12 @@ def _resolve(word: str) -> tuple[str, bool]:
     )
 
 
-def _take(words: list[str], name: str, takes_value: bool, call: Call) -> tuple[str, ...]:
+def take(words: list[str], name: str, takes_value: bool, call: Call) -> tuple[str, ...]:
     """Move one option from `words` to `call`, and return it as it was typed."""
     typed: tuple[str, ...] = (words.pop(0),)
     value = typed[0].partition("=")[2] if "=" in typed[0] else None if typed[0][1] == "-" else typed[0][2:] or None
     if takes_value and value is None:
-        if not words or words[0] == "--" or _spelling(words[0]) in _AFTER_SCRIPT:
+        if not words or words[0] == "--" or spelling(words[0]) in AFTER_SCRIPT:
             raise UsageError(f"{name} needs a value", f"see {PROGRAM} --help")
         typed += (value := words.pop(0),)
     name = "--nproc" if name == "--nproc-per-node" else name
@@ -97,41 +96,8 @@ def _check_stray_words(call: Call, words: Sequence[str]) -> None:
     if call.has_separator or "--" not in words or not words[0].startswith("--"):
         return
     # `train.py --nporc 8 -- --epochs 3` surely means the words before the `--` for us.
-    guess = nearest(_spelling(words[0]), _AFTER_SCRIPT)
+    guess = nearest(spelling(words[0]), AFTER_SCRIPT)
     raise UsageError(
         f"there is no option {words[0].partition('=')[0]}",
         f"the nearest is {guess}; if it is the script's, put -- before it",
     )
-
-
-def check_ownership(call: Call, script_options: Collection[str], script_failed: bool, output: str) -> None:
-    """Stop if the script's parser shows that an option may have gone to the wrong program."""
-    defined = {_spelling(name) for name in script_options}
-    if clashes := [typed for typed in call.taken if _spelling(typed[0]) in defined and not call.has_separator]:
-        ours = [word for typed in call.taken if typed not in clashes for word in typed]
-        theirs = [word for typed in clashes for word in typed]
-        raise UsageError(
-            f"both {PROGRAM} and the script have the option {_spelling(theirs[0])}",
-            f"if it is the script's:  {_line(call, ours, [*theirs, *call.args])}\n"
-            f"if it is ours:  {_line(call, [word for typed in call.taken for word in typed], call.args)}",
-        )
-    words, ours, theirs = list(call.args), [], []
-    must_be_defined = call.is_script_first and not call.has_separator
-    while words:
-        name = _spelling(words[0])
-        is_rejected = script_failed and words[0].partition("=")[0].lstrip("-") in output
-        if name in _AFTER_SCRIPT and name not in defined and (must_be_defined or is_rejected):
-            ours += _take(words, name, _AFTER_SCRIPT[name] and len(words) > 1, Call())
-        else:
-            theirs.append(words.pop(0))
-    if ours:
-        raise UsageError(
-            f"{_spelling(ours[0])} is an option of {PROGRAM}, but where it stands it goes to the script",
-            _line(call, [*(word for typed in call.taken for word in typed), *ours], theirs),
-        )
-
-
-def _line(call: Call, ours: Sequence[str], theirs: Sequence[str]) -> str:
-    if call.is_script_first:
-        return shlex.join([PROGRAM, *call.before, call.script, *ours, "--", *theirs])
-    return shlex.join([PROGRAM, *ours, *call.before, call.script, *theirs])

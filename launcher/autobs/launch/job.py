@@ -1,7 +1,5 @@
 """The job: what to run and on how many ranks, and the torchrun command that runs it."""
 
-import importlib.machinery
-import importlib.util
 import os
 import shutil
 import sys
@@ -78,38 +76,6 @@ def find_job(call: Call, options: Options) -> Job:
     job = Job(call, options, given, shape, nproc, not isinstance(ranks, int), cluster, _pinned_size())
     job.script_args(None)  # Checks the templates.
     return job
-
-
-def check_script(job: Job) -> None:
-    script = job.call.script
-    if job.call.is_module and not _has_module(script):
-        raise UsageError(f"there is no module {script}", "run this from the folder that holds its package")
-    if not job.call.is_module and not os.path.exists(script):
-        hint = "for a module, write -m before its name" if _has_module(script) else "check its path from this folder"
-        raise UsageError(f"there is no script {script}", hint)
-
-
-def check_global_batch(job: Job) -> None:
-    total = job.options.global_batch_size
-    if total and total % job.world_size:
-        lower = total // job.world_size * job.world_size
-        raise UsageError(
-            f"--global-batch-size {total} does not divide over {job.world_size} devices",
-            f"use {f'{lower} or ' if lower else ''}{lower + job.world_size}, or another number of devices",
-        )
-
-
-def _has_module(name: str) -> bool:
-    """Without importing its packages, which are the user's code."""
-    top, *inner = name.split(".")
-    if not all(part.isidentifier() or "-" in part for part in (top, *inner)):
-        return False
-    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
-    folders = list(spec.submodule_search_locations or ()) if spec else []
-    for part in inner:
-        spec = importlib.machinery.PathFinder.find_spec(part, folders)
-        folders = [os.path.join(folder, part) for folder in folders]
-    return spec is not None
 
 
 def _check_can_be_probed(given: dict[str, str | None]) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 from autobs.core.errors import LaunchError
 from autobs.core.plan import Plan
 from autobs.launch import decide, files, plan_file, remembered, report, retry, settings
+from autobs.launch.checks import check_files, check_global_batch, check_script
 from autobs.launch.command_line import Call
-from autobs.launch.job import Job, check_global_batch, check_script, environment_for, find_job
+from autobs.launch.job import Job, environment_for, find_job
 from autobs.launch.nodes import joint
 from autobs.launch.nodes.meeting import hides_behind_loopback, meeting_of
 from autobs.launch.nodes.team import Team
@@ -30,7 +31,7 @@ def launch(call: Call) -> None:
                 joint.follow(team, workshop)
                 plan = None
             else:
-                _check_files(job)
+                check_files(job, output)
                 plan = decide.find_plan(workshop, team, output)
         plan = _announce(job, plan, team, output) if plan else _accept(job, team)
 
@@ -48,13 +49,6 @@ def _team_for(job: Job, output: Output) -> contextlib.AbstractContextManager[Tea
         output.warning("this node's name resolves to loopback, which breaks gloo; set GLOO_SOCKET_IFNAME")
     with output.working(f"waiting for {job.shape.nodes} nodes to meet"):
         return Team(meeting_of(job), job.slurm.host if job.slurm else lambda _: None)
-
-
-def _check_files(job: Job) -> None:
-    if job.options.plan and not os.path.lexists(job.options.plan):
-        files.check_writable(Path(job.options.plan), "--plan")
-    if job.options.report:
-        files.check_writable(Path(job.options.report), "--report")
 
 
 def _announce(job: Job, plan: Plan, team: Team | None, output: Output) -> Plan:

@@ -102,7 +102,7 @@ class Output:
     def _line(self, *pieces: Piece, prefix: bool = True) -> None:
         if self.is_quiet:
             return
-        safe = [(_without_controls(text), style) for text, style in pieces]
+        safe = [(without_controls(text), style) for text, style in pieces]
         with contextlib.suppress(OSError):  # A closed pipe must not stop a launch.
             if self._console:
                 from rich.text import Text
@@ -112,5 +112,5 @@ class Output:
                 sys.stderr.write("autobs: " * prefix + "".join(text for text, _ in safe) + "\n")
 
 
-def _without_controls(text: str) -> str:
+def without_controls(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

@@ -53,6 +53,10 @@ def _difference(plan: Plan, job: Job) -> str:
         return f"batch size {plan.batch_size}, but {variables.BATCH_SIZE} is {job.pinned_size}"
     if job.options.global_batch_size not in (None, plan.global_batch_size):
         return f"a global batch of {plan.global_batch_size}, not {job.options.global_batch_size}"
+    options, size = job.options, plan.batch_size
+    is_allowed = options.min_batch_size <= size <= (options.max_batch_size or size) and not size % options.multiple_of
+    if not (is_allowed or job.pinned_size):
+        return f"batch size {size}, which --min-batch-size, --max-batch-size or --multiple-of rules out"
     typed = typed_values(job.call.args, plan.edits)
     defaults = {name: edit.setting.value for edit in plan.edits for name in edit.setting.names}
     for name in sorted(typed.keys() | plan.typed.keys()):

@@ -6,18 +6,19 @@ from dataclasses import replace
 
 from autobs.core import failures, steering
 from autobs.core.choice import Choice
+from autobs.core.conclusion import make_plan, trial_row
 from autobs.core.errors import LaunchError, NodeError, UsageError
 from autobs.core.options import Goal
-from autobs.core.plan import Plan, TrialRow, make_plan, trial_row
+from autobs.core.plan import Plan, TrialRow
 from autobs.core.protocol import Depth
 from autobs.core.script.evidence import Evidence
 from autobs.core.script.model import Script
 from autobs.core.search import Guess
 from autobs.core.speed import TIMED_STEPS
 from autobs.core.trial import Trial
-from autobs.launch.command_line import check_ownership
 from autobs.launch.job import Job
 from autobs.launch.output import Output
+from autobs.launch.ownership import check_ownership
 
 RunTrial = Callable[[Choice | None, Depth], Trial]
 
@@ -43,7 +44,7 @@ class Planner:
         script = self._search_job(on_this_node, on_all_nodes) if on_all_nodes else self._search(on_this_node)
         return make_plan(script, steering.best_size(script), self._trials)
 
-    def _search(self, run: RunTrial, *known: Trial) -> Script:
+    def _search(self, run: RunTrial, known: tuple[Trial, ...] = ()) -> Script:
         script = self._try(run, None, None, known)
         most = self._job.options.max_trials or _MOST_TRIALS
         while len(script.evidence.trials) < most and (choice := steering.next_choice(script, self._guess)):
@@ -69,11 +70,16 @@ class Planner:
             ]
             return Script(replace(script.evidence, trials=tuple(trials)))
         self._output.note("the whole job does not run as this node did; searching on with all nodes")
-        return self._search(on_all_nodes, *[trial] * trial.maybe_too_large)
+        return self._search(on_all_nodes, known=(trial,) if trial.maybe_too_large else ())
 
     def _understand(self, run: RunTrial, size: int) -> Script:
         """For a pinned size: only how to set it, and the rate."""
         script = self._try(run, None, None)
+        if script.options.keeps_global_batch and not script.keeps_total(size):
+            raise UsageError(
+                f"the pinned size {size} cannot keep {script.total} samples on each device in an optimizer step",
+                "pin a size that divides that number, and name the script's accumulation with --accum-arg NAME",
+            )
         if size != script.default:
             script = self._try(run, script.choice(size), script)
             if (trial := script.evidence.trials[-1]).refuses_size or trial.refuses_single_sample:

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import time
 from pathlib import Path
 
 import platformdirs
@@ -19,10 +20,16 @@ from autobs.launch import host, plan_file
 from autobs.launch.files import read_text, write_text
 from autobs.launch.job import Job
 
+_DEATH_SECONDS = 7 * 24 * 3600  # What killed a run may have been a neighbour on the card.
+
 
 def read_guess(job: Job) -> Guess | None:
-    with contextlib.suppress(ValueError, RecursionError):
-        return None if job.options.no_cache else load(Guess, json.loads(read_text(_guess_path(job))))
+    if job.options.no_cache:
+        return None
+    with contextlib.suppress(ValueError, RecursionError, OSError):
+        guess = load(Guess, json.loads(read_text(path := _guess_path(job))))
+        is_old = time.time() - path.stat().st_mtime > _DEATH_SECONDS
+        return dataclasses.replace(guess, died_at=None) if is_old else guess
     return None
 
 

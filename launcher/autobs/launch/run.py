@@ -18,6 +18,7 @@ from autobs.core.protocol import Failure
 from autobs.core.trial import is_echo
 from autobs.launch import host
 from autobs.launch.job import environment_for
+from autobs.launch.output import without_controls
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _REMEMBERED_BYTES = 1 << 20
@@ -90,11 +91,11 @@ def ends_in_memory_error(output: str) -> bool:
     """Only the error that ended the script counts, with those it wraps: an earlier one was survived."""
     last: list[str] = []
     is_chained = False
-    for line in output.splitlines():
+    for line in without_controls(output).splitlines():
         if "ChildFailedError" in line:  # torchrun's own, after all others.
             break
         if re.search(_CHAIN_LINE, line):
             is_chained = True
         elif (error := re.fullmatch(_ERROR_LINE, line)) and not is_echo(Failure(Cause.OTHER, line)):
-            last, is_chained = [*last * is_chained, error[1]], False
+            last, is_chained = [*(last if is_chained else ()), error[1]], False
     return any(classify_text(error).too_large for error in last)

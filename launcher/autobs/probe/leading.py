@@ -49,7 +49,7 @@ class _Reader:
             if spec.origin and spec.origin not in self._seen:
                 self._seen.add(spec.origin)
                 self.read_file(spec.origin, ".".join(parts[: depth if is_package else depth - 1]))
-            folders = [os.path.join(folder, part) for folder in folders] * is_package
+            folders = [os.path.join(folder, part) for folder in folders if is_package]
 
     def read_file(self, path: str, package: str) -> None:
         try:

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 def run(program: Program, request: Request, rank: int, speculation: Speculation, file_bytes: int) -> NoReturn:
     reporter = Reporter(request.folder, rank)
-    reporter.update(pid=os.getpid())
     _separate(request, rank)
     host = HostMeter(request.limits, file_bytes)
     watching: list[Training] = []

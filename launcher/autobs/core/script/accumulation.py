@@ -25,6 +25,10 @@ class Accumulation:
     def can_be_set(self) -> bool:
         return self.setting is not None or self.reads_variable
 
+    @property
+    def is_adjustable(self) -> bool:
+        return self.can_be_set or self.fixed_total is not None
+
     def edits(self, steps: int | None) -> tuple[Edit, ...]:
         if not (self.setting and self.setting.value and self.steps and steps):
             return ()

@@ -118,8 +118,9 @@ def _tiers(evidence: Evidence) -> Iterator[list[BatchLever]]:
         yield [BatchLever(default, replace(setting, value=default)) for setting in unset]
     yield named
     if seen:  # Without a loader, an input's extent could as well be a sequence's length.
-        yield _with_factor(levers, 1)
-        yield _with_factor(levers, ranks)
+        unnamed = [lever for lever in levers if lever.setting and not lever.setting.is_like(names.NOT_A_BATCH)]
+        yield _with_factor(unnamed, 1)
+        yield _with_factor(unnamed, ranks)
     yield through_variable
 
 

@@ -120,7 +120,7 @@ class Script:
         keeps_default = (
             options.min_batch_size <= self.default <= (options.max_batch_size or LARGEST_BATCH)
             and self.default % options.multiple_of == 0
-            and (not self.total or self._reaches_total(self.default))
+            and self.keeps_total(self.default)
         )
         sizes = Sizes(
             low=options.min_batch_size,
@@ -140,15 +140,16 @@ class Script:
             )
         return sizes
 
-    def _reaches_total(self, size: int) -> bool:
-        steps, rest = divmod(self.total or size, size)
-        adjustable = self.accumulation.can_be_set or self.accumulation.fixed_total
-        return not rest and bool(adjustable or steps == (self.accumulation.steps or 1))
+    def keeps_total(self, size: int) -> bool:
+        if not self.total:
+            return True
+        steps, rest = divmod(self.total, size)
+        return not rest and (self.accumulation.is_adjustable or steps == (self.accumulation.steps or 1))
 
     @cached_property
     def _lattice(self) -> tuple[int, ...] | None:
         if self.total:
-            return tuple(size for size in divisors(self.total) if self._reaches_total(size))
+            return tuple(size for size in divisors(self.total) if self.keeps_total(size))
         if any(trial.refuses_size for _, trial in self.tried):
             # The number in the script's check is unknown, but the default passes it.
             return (*divisors(self.default), *(self.default * 2**power for power in range(1, 24)))

@@ -66,10 +66,12 @@ def _first_guess(evidence: Evidence) -> RateLever:
             raise LaunchError(f"the value of {listing(told)} is not known", "give it with --default-lr X")
         return _guess(told, default)
 
-    numbers = [s for s in evidence.settings if (s.value or 0) > 0 and not s.is_like(names.NOT_A_RATE)]
+    numbers = _numbers(evidence)
     named = [setting for setting in numbers if setting.is_like(names.RATE)]
     factors = (1, evidence.trial_ranks, math.sqrt(evidence.trial_ranks))
-    reaching = [s for s in named if not rates or any(_reaches(s, rates, factor) for factor in factors)]
+    reaching = [s for s in named if any(_reaches(s, rates, factor) for factor in factors)]
+    if not rates:
+        reaching = [setting for setting in named if type(setting.value) is float]
     unexplained = [rate for rate in rates if not any(_reaches(s, [rate], f) for s in reaching for f in factors)]
     others = [s for s in numbers if s not in named and type(s.value) is float and _reaches(s, unexplained)]
     if others and len({setting.value for setting in others}) == len(others):
@@ -82,6 +84,17 @@ def _first_guess(evidence: Evidence) -> RateLever:
         f"say which, such as --lr-arg={others[0].name}, or pass --lr-scaling none",
     )
     return RateLever(Case.UNPROVEN, default, problem=problem)
+
+
+def left_out(evidence: Evidence, lever: RateLever) -> list[Setting]:
+    """Settings that look like rates but reached no optimizer, such as one for a later phase."""
+    scaled = {setting.name for setting in lever.settings}
+    unscaled = [s for s in _numbers(evidence) if s.is_like(names.RATE) and s.name not in scaled]
+    return [s for s in unscaled if type(s.value) is float and not _reaches(s, evidence.first.rates)]
+
+
+def _numbers(evidence: Evidence) -> list[Setting]:
+    return [s for s in evidence.settings if (s.value or 0) > 0 and not s.is_like(names.NOT_A_RATE)]
 
 
 def _guess(settings: Sequence[Setting], default: float | None) -> RateLever:
@@ -103,10 +116,15 @@ def _judge(lever: RateLever, base: Trial, trial: Trial, evidence: Evidence) -> R
     as_built = moves[0][0] if base.choice is None else None
     followed = [old for old, move in moves if _same(move, asked)]
     stuck = [old for old, move in moves if _same(move, 1)]
+    rescaled = [old for old, move in moves if not (_same(move, asked) or _same(move, 1))]
 
-    if len(followed) + len(stuck) < len(moves):
+    if rescaled:
+        if as_given := [s for s in lever.settings if _reaches(s, followed) and not _reaches(s, rescaled)]:
+            return replace(_guess(as_given, None), case=Case.SCALED)
         twice = evidence.first.variables_read and any(_same(move, asked**2) for _, move in moves)
         return RateLever(Case.FROM_VARIABLES if twice else Case.BY_SCRIPT, as_built)
+    if not followed and (evidence.options.lr_arg or evidence.template(LR_TEMPLATE)):
+        return lever  # The user named it, and the script may apply it only at each step.
     if not followed:
         # A flag with no default leaves the rate to a config file, and may still override it.
         main = [s for s in evidence.settings if s.value != 0 and s.is_like(names.MAIN_RATE)]
@@ -114,7 +132,7 @@ def _judge(lever: RateLever, base: Trial, trial: Trial, evidence: Evidence) -> R
         untried = as_built and spare.settings and spare.settings != lever.settings
         return spare if untried else RateLever(Case.STUCK, as_built or moves[0][0])
     effective = [s for s in lever.settings if _reaches(s, followed) or not _reaches(s, stuck)]
-    if not effective:
+    if not effective:  # The rates followed, but through none of the settings.
         return RateLever(Case.FROM_VARIABLES, as_built or moves[0][0] / _scale(base))
     return replace(_guess(effective, None), case=Case.PARTLY_SCALED if stuck else Case.SCALED)
 

@@ -85,7 +85,10 @@ class Team:
             raise NodeError(f"{self._names(silent)} has been silent for {patience:g} s", hint)
 
     def wait(self, condition: Callable[[], object]) -> None:
-        while self.check() is None and not condition():  # type: ignore[func-returns-value]
+        while True:
+            self.check()
+            if condition():
+                return
             time.sleep(_POLL_SECONDS)
 
     def propose(self, plan: Plan) -> None:

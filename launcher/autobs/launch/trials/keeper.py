@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from autobs.core.errors import LaunchError
-from autobs.launch.trials import places
+from autobs.launch.trials import scratch
 
 
 class Keeper:
     def __init__(self, pulse: Callable[[], None]) -> None:
         """`pulse` is called while waiting, and may raise."""
-        self.scratch, self._pulse, self._received = places.new_scratch(), pulse, b""
+        self.scratch, self._pulse, self._received = scratch.new_name(), pulse, b""
         self._channel, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(

@@ -9,7 +9,7 @@ from autobs.core import variables
 from autobs.core.choice import Choice
 from autobs.core.protocol import Program
 from autobs.launch.job import Job
-from autobs.launch.trials import places
+from autobs.launch.trials import caches
 
 _RUN_ID = str(uuid.uuid4())
 
@@ -65,8 +65,8 @@ def program_of(job: Job) -> Program:
     return Program(
         script=job.call.script,
         is_module=job.call.is_module,
-        variables=common | places.cache_variables(),
+        variables=common | caches.variables(),
         varying=(*(first.keys() - common.keys() - {"CUDA_VISIBLE_DEVICES"}), *variables.ALL),
-        keep=(*map(os.path.abspath, job.options.keep), *places.caches()),
+        keep=(*map(os.path.abspath, job.options.keep), *caches.folders()),
         timeout=job.options.trial_timeout,
     )

@@ -25,7 +25,7 @@ from autobs.core.protocol import (
 from autobs.core.records import load
 from autobs.core.trial import Trial, Verdict, is_echo, merge, verdict_for
 from autobs.core.units import GIB, count
-from autobs.launch.trials import places, writes
+from autobs.launch.trials import scratch, writes
 from autobs.launch.trials.guard import Guard, Room
 from autobs.launch.trials.keeper import Keeper
 from autobs.launch.trials.logs import Logs, tail
@@ -122,11 +122,11 @@ class RunningTrial:
             for rank in changed:
                 self._reports[rank] = load(Report, self._fields[rank])
         if self._early_note is None and any(report.stage is Stage.TRAINING for report in self._reports):
-            self._early_note = writes.early_note(str(self._folder), places.sizes_under(str(self._folder)))
+            self._early_note = writes.early_note(str(self._folder), scratch.sizes_under(str(self._folder)))
 
     def _survey(self) -> Trial | None:
         """The checks that cost too much for every poll."""
-        self._surveyed, sizes = time.monotonic(), places.sizes_under(str(self._folder))
+        self._surveyed, sizes = time.monotonic(), scratch.sizes_under(str(self._folder))
         earlier, self._scratch_bytes = self._scratch_bytes, sum(sizes.values())
         is_settled = all(report.settled for report in self._reports)
         if is_settled and self._scratch_bytes > min(self._room.scratch_bytes, _CHECKPOINT_BYTES):
@@ -158,9 +158,11 @@ class RunningTrial:
         return self._result(Verdict.FITS, merge(reports, replace(lead, failure=None)), notes)
 
     def _failed(self, rank: int, failure: Failure) -> Trial:
-        if failure.cause is Cause.OTHER and self._reports[rank].settled:
+        is_certain = re.match(r"(Import|ModuleNotFound|Syntax|Attribute)Error(?!: 'NoneType')", failure.summary)
+        if failure.cause is Cause.OTHER and not is_certain and any(report.was_cut for report in self._reports):
+            place = "".join(f" ({frame})" for frame in re.findall(r'File ".*", line \d+', failure.traceback)[-1:])
             return self._finished(
-                f"the script failed, perhaps only because a trial ended its epoch early: {failure.summary}"
+                f"the script failed, perhaps only because a trial ended its epoch early: {failure.summary}{place}"
             )
         if failure.cause is Cause.OTHER and not failure.hint:
             failure = replace(failure, hint=writes.refusal_hint(str(self._folder), self._output(rank)))

@@ -17,7 +17,7 @@ from autobs.core.trial import Trial
 from autobs.core.units import MIB, count
 from autobs.launch import host, ports
 from autobs.launch.job import Job
-from autobs.launch.trials import places, ranks
+from autobs.launch.trials import ranks, scratch
 from autobs.launch.trials.guard import Room
 from autobs.launch.trials.keeper import Keeper
 from autobs.launch.trials.logs import Logs
@@ -37,8 +37,9 @@ class Workshop:
         self._logs = Logs()
         self._notes: tuple[str, ...] = ()
         free, allowed = host.free_memory(), job.slurm.memory_bytes if job.slurm else None
-        # SLURM may add up the processes' resident memory, shared pages and all.
-        self._counted = allowed and allowed - psutil.Process().memory_info().rss
+        # Without a cgroup, SLURM adds up the processes' resident memory, shared pages and all.
+        is_polled = allowed and not any(room <= allowed for room in host.cgroup_rooms())
+        self._counted = allowed - psutil.Process().memory_info().rss if allowed and is_polled else None
         self._host_bytes = min(free, self._counted or free)
 
     def __enter__(self) -> Self:
@@ -105,7 +106,7 @@ class Workshop:
         args = tuple(ranks.args_of(job, choice, rank) for rank in local)
         variables = tuple(ranks.variables_of(job, span, rank) | ours for rank in local)
         request = Request(folder, shared, args, variables, limits, depth)
-        room = Room(self._host_bytes, self._counted, places.scratch_room(folder, self._host_bytes))
+        room = Room(self._host_bytes, self._counted, scratch.room(folder, self._host_bytes))
         blank = Trial.begun(choice, span.nodes * job.nproc, self._notes)
         running = RunningTrial(keeper, request, blank, room, job.options.trial_timeout, self._logs, self._pulse)
         yield running

@@ -8,6 +8,7 @@ import errno
 import hashlib
 import os
 import posix  # The calls of `os` before they are redirected.
+import shutil
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -155,6 +156,10 @@ class Tree:
         self._prepare(new)
         if new.mode and (is_folder or stat.S_ISDIR(new.mode)):
             self.remove(new, is_folder)
+        if old.is_direct and not _is_under(old.path, os.path.dirname(self.root)):
+            # Moved out of a kept folder, it would be lost with the overlay.
+            (shutil.copytree if is_folder else shutil.copy2)(old.path, new.copy)
+            return None
         if is_folder and old.real and not old.is_direct:
             posix.mkdir(new.copy)
             for child in list(self.children(old)):
@@ -197,8 +202,6 @@ def _move(old: str, new: str) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:  # A kept folder may lie on another file system than scratch space.
             raise
-        import shutil
-
         shutil.move(old, new)
 
 

@@ -65,8 +65,7 @@ class Feed:
     def scanned(self) -> Scan | None:
         if self._shares:
             return Scan(sum(share.seen for share in self._shares), len(self._loader.dataset))
-        is_stream = isinstance(self._loader.dataset, IterableDataset)
-        return Scan(0, None) if is_stream and len(self._batch_bytes) > 2 else None
+        return Scan(0, None) if len(self._batch_bytes) > 2 else None  # A last batch may be short.
 
     def worst_batch(self, tick: Callable[[], None]) -> Any | None:
         """A full batch of the largest samples, through the script's own collate function."""

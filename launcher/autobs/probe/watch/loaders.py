@@ -86,6 +86,7 @@ class Loaders:
             feed.is_cut, self.ends_epoch = True, False
         is_shortened = self.shortens_others and not feed.trains
         if feed.is_cut or (is_shortened and feed.drawn >= _EVALUATION_BATCHES):
+            self._reporter.update(was_cut=True)
             raise StopIteration
         was_pending = feed in self._pending
         self._pending[feed] = weakref.ref(iterator)

@@ -113,7 +113,8 @@ def _scan_arrow(dataset: Any) -> Findings | None:
     lengths = {}
     for name in dataset.format["columns"] or dataset.column_names:
         column = dataset.data.column(name)
-        if pyarrow.types.is_nested(getattr(column.type, "value_type", column.type)):
+        item = getattr(column.type, "value_type", column.type)
+        if not pyarrow.types.is_primitive(item):  # Such as text that the collate function tokenises.
             return None
         if hasattr(column.type, "value_type"):
             rows = slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()

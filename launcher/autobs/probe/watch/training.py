@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from autobs.core.protocol import Request, Stage
+from autobs.core.oom import Cause
+from autobs.core.protocol import Failure, Request, Stage
 from autobs.probe import imports
 from autobs.probe.reporter import Reporter
 from autobs.probe.watch import shapes
@@ -21,7 +22,13 @@ from autobs.probe.watch.weights import QuickWeights
 _MOST_GROUPS = 256
 _MOST_SKIPPED_STEPS = 100
 _STEPS_FOR_OTHER_OPTIMIZERS = 12
+_MOST_BACKWARDS = 2048
 _STEPS_FOR_A_CAPTURE, _STEPS_ON_A_SIDE_STREAM = 24, 500
+_NEVER_STEPS = Failure(
+    Cause.OTHER,
+    f"it took {_MOST_BACKWARDS} backward passes and no optimizer step",
+    hint="a trial counts calls of optimizer.step(); check that the script makes them",
+)
 
 
 class Training:
@@ -37,7 +44,7 @@ class Training:
         self._has_optimizer = False
         self._lead: weakref.ref[Any] | None = None  # The optimizer whose steps are counted.
         self._idle: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._backwards = self._skipped = 0
+        self._backwards = self._skipped = self._unled_steps = 0
         self._has_gradients = self._on_side_stream = self._has_replayed = self._may_capture = False
 
     @property
@@ -95,17 +102,22 @@ class Training:
     def backward_ended(self) -> None:
         if not self._has_optimizer:
             self._step()
+        elif self._backwards > _MOST_BACKWARDS:
+            self._reporter.halt(failure=_NEVER_STEPS)
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         self._idle.discard(optimizer)
         if not self._has_gradients:  # A wrapper's second report, or a step that only allocates state.
             return
-        if not (self._lead and self._lead()):
+        self._unled_steps += 1
+        if not (self._lead and self._lead()) or self._unled_steps > _STEPS_FOR_OTHER_OPTIMIZERS:
+            if self._lead:  # It was only for a first phase, and all since then were not one step.
+                self._backwards, self._loaders.batches_in_step = 1, 1
             self._lead = weakref.ref(optimizer)
-            self._reporter.update(optimizer=type(optimizer).__name__)
             if peaks := [_rate(group["max_lr"]) for group in optimizer.param_groups if "max_lr" in group]:
                 self._reporter.update(rates=tuple(peaks))  # OneCycleLR ignores the optimizer's own rate.
         if self._lead() is optimizer:
+            self._unled_steps = 0
             self._step()
 
     def step_skipped(self) -> None:

@@ -1,0 +1,95 @@
+"""From what the trials showed to the plan."""
+
+import math
+from collections.abc import Sequence
+
+from autobs.core import advice
+from autobs.core.choice import Choice
+from autobs.core.options import Goal
+from autobs.core.plan import FORMAT_VERSION, Plan, TrialRow, typed_values
+from autobs.core.script.model import Script
+from autobs.core.script.rates import Case
+from autobs.core.search import Result
+from autobs.core.speed import throughput
+from autobs.core.trial import Trial, Verdict
+
+_OUTCOMES = {Verdict.FITS: "fits", Verdict.TOO_LARGE: "oom", Verdict.TIMEOUT: "timeout"}
+
+
+def make_plan(script: Script, size: int, trials: Sequence[Trial], pinned: bool = False) -> Plan:
+    """`trials` is every run of the script, also those that the search has set aside."""
+    choice, passed = script.choice(size), script.passed(size)
+    memory = passed.report.memory if passed else None
+    return Plan(
+        version=FORMAT_VERSION,
+        batch_size=size,
+        default_batch_size=script.default,
+        lr=_rate_in_use(script, choice),
+        default_lr=script.rate.default,
+        grad_accum=choice.grad_accum or 1,
+        world_size=script.evidence.world_size,
+        lr_scale=choice.lr_scale,
+        edits=choice.edits,
+        typed=typed_values(script.evidence.args, choice.edits),
+        env=choice.variables,
+        warnings=advice.warnings(script, choice),
+        notes=advice.notes(script, choice),
+        trials=tuple(trial_row(trial, script) for trial in trials),
+        lr_rule=advice.rate_note(script, choice),
+        default_grad_accum=script.accumulation.steps or 1,
+        derives_accum=script.accumulation.fixed_total is not None,
+        reads_accum=script.accumulation.reads_variable,
+        scales_own_lr=script.rate.case is Case.BY_SCRIPT,
+        steps_per_epoch=advice.steps_per_epoch(script, choice),
+        dataset_size=script.dataset_size,
+        device=memory.device if memory else "",
+        peak_bytes=memory.peak_bytes if memory else None,
+        limit_bytes=memory.limit_bytes if memory else None,
+        limited_by="the pinned size" if pinned else _limited_by(script, size),
+    )
+
+
+def trial_row(trial: Trial, script: Script | None) -> TrialRow:
+    report, size = trial.report, trial.choice.batch_size if trial.choice else 0
+    size = (script and script.batch.size_in(trial)) or size or (report.loader.batch_size if report.loader else 0)
+    outcome, detail = _OUTCOMES.get(trial.verdict, "error"), trial.failure.summary
+    if script and trial.verdict is Verdict.AMBIGUOUS and any(r.fits and r.size < size for r in script.results):
+        outcome = "oom"
+    if script and trial.fits and (script.batch.size_in(trial) is None or script.is_refused(size, trial)):
+        outcome, detail = "error", "the script did not train with this size and its global batch"
+    speed = None
+    if report.step_seconds and size:
+        step_samples = size * (report.grad_accum or 1) * trial.ranks
+        speed = round(throughput(Result(step_samples, True, step_seconds=report.step_seconds)), 2)
+    peak, budget = (report.memory.peak_bytes, report.memory.budget_bytes) if report.memory else (0, 0)
+    return TrialRow(size, outcome, peak, round(trial.seconds, 3), budget, speed, trial.ranks, detail)
+
+
+def _rate_in_use(script: Script, choice: Choice) -> float | None:
+    if script.rate.case is Case.STUCK:
+        return script.rate.default
+    if script.rate.case is not Case.BY_SCRIPT:
+        return choice.lr
+    trial = script.passed(choice.batch_size)
+    if not (trial and trial.report.rates):
+        return None
+    scaled_too = trial.choice and any(edit.role == "lr" for edit in trial.choice.edits)
+    return trial.report.rates[0] / (trial.choice.lr_scale if trial.choice and scaled_too else 1)
+
+
+def _limited_by(script: Script, size: int) -> str:
+    options = script.options
+    if script.sizes.above(size) is None:
+        bound = min(script.bounds, key=script.bounds.__getitem__)
+        larger = [trial for each, trial in script.tried if each > size and trial.refuses_size]
+        return "the script's own check" if larger else bound
+    if len(script.evidence.trials) >= (options.max_trials or math.inf):
+        return "--max-trials"
+    if options.goal is Goal.FASTEST:
+        return "speed"
+    nearest = min(((s, t) for s, t in script.tried if s > size), key=lambda pair: pair[0], default=None)
+    if nearest and not nearest[1].maybe_too_large:
+        return "the script's own check"
+    if nearest and nearest[1].verdict is Verdict.TIMEOUT:
+        return "--trial-timeout"
+    return nearest[1].lacked if nearest else "memory"

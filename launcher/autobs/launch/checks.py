@@ -1,0 +1,54 @@
+"""What can be found wrong before any trial."""
+
+import importlib.machinery
+import importlib.util
+import os
+from pathlib import Path
+
+from autobs.core.errors import UsageError
+from autobs.launch import files
+from autobs.launch.job import Job
+from autobs.launch.output import Output
+
+
+def check_script(job: Job) -> None:
+    script = job.call.script
+    if job.call.is_module and not _has_module(script):
+        raise UsageError(f"there is no module {script}", "run this from the folder that holds its package")
+    if not job.call.is_module and not os.path.exists(script):
+        hint = "for a module, write -m before its name" if _has_module(script) else "check its path from this folder"
+        raise UsageError(f"there is no script {script}", hint)
+
+
+def check_global_batch(job: Job) -> None:
+    total = job.options.global_batch_size
+    if total and total % job.world_size:
+        lower = total // job.world_size * job.world_size
+        raise UsageError(
+            f"--global-batch-size {total} does not divide over {job.world_size} devices",
+            f"use {f'{lower} or ' if lower else ''}{lower + job.world_size}, or another number of devices",
+        )
+
+
+def check_files(job: Job, output: Output) -> None:
+    if job.options.plan and not os.path.lexists(job.options.plan):
+        files.check_writable(Path(job.options.plan), "--plan")
+    if job.options.report:
+        files.check_writable(Path(job.options.report), "--report")
+    for path in job.options.keep:
+        if not os.path.lexists(path):
+            parent = next(each for each in Path(path).absolute().parents if each.exists())
+            output.warning(f"until {path} exists, --keep lets native code in a trial write in all of {parent}")
+
+
+def _has_module(name: str) -> bool:
+    """Without importing its packages, which are the user's code."""
+    top, *inner = name.split(".")
+    if not all(part.isidentifier() or "-" in part for part in (top, *inner)):
+        return False
+    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    for part in inner:
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+        folders = [os.path.join(folder, part) for folder in folders]
+    return spec is not None

@@ -1,0 +1,40 @@
+"""After the first trial: did each option go to the program that it was meant for?"""
+
+import shlex
+from collections.abc import Collection, Sequence
+
+from autobs.core.errors import UsageError
+from autobs.launch.command_line import AFTER_SCRIPT, PROGRAM, Call, spelling, take
+
+
+def check_ownership(call: Call, script_options: Collection[str], script_failed: bool, output: str) -> None:
+    """Stop if the script's parser shows that an option may have gone to the wrong program."""
+    defined = {spelling(name) for name in script_options}
+    if clashes := [typed for typed in call.taken if spelling(typed[0]) in defined and not call.has_separator]:
+        ours = [word for typed in call.taken if typed not in clashes for word in typed]
+        theirs = [word for typed in clashes for word in typed]
+        raise UsageError(
+            f"both {PROGRAM} and the script have the option {spelling(theirs[0])}",
+            f"if it is the script's:  {_line(call, ours, [*theirs, *call.args])}\n"
+            f"if it is ours:  {_line(call, [word for typed in call.taken for word in typed], call.args)}",
+        )
+    words, ours, theirs = list(call.args), [], []
+    must_be_defined = call.is_script_first and not call.has_separator
+    while words:
+        name = spelling(words[0])
+        is_rejected = script_failed and words[0].partition("=")[0].lstrip("-") in output
+        if name in AFTER_SCRIPT and name not in defined and (must_be_defined or is_rejected):
+            ours += take(words, name, AFTER_SCRIPT[name] and len(words) > 1, Call())
+        else:
+            theirs.append(words.pop(0))
+    if ours:
+        raise UsageError(
+            f"{spelling(ours[0])} is an option of {PROGRAM}, but where it stands it goes to the script",
+            _line(call, [*(word for typed in call.taken for word in typed), *ours], theirs),
+        )
+
+
+def _line(call: Call, ours: Sequence[str], theirs: Sequence[str]) -> str:
+    if call.is_script_first:
+        return shlex.join([PROGRAM, *call.before, call.script, *ours, "--", *theirs])
+    return shlex.join([PROGRAM, *ours, *call.before, call.script, *theirs])

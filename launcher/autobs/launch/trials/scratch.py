@@ -1,0 +1,48 @@
+"""The space that takes a trial's writes."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+
+import psutil
+
+from autobs.core.errors import LaunchError
+
+_SOCKET_ROOM = 40  # Loader workers make sockets below it, whose paths end at 107 bytes.
+
+
+def new_name() -> str:
+    """A name for the keeper to create. On a disk if there is one, since a tmpfs counts as memory."""
+    folders = [os.path.realpath(path) for path in (tempfile.gettempdir(), "/tmp", "/var/tmp")]
+    usable = [folder for folder in folders if os.access(folder, os.W_OK | os.X_OK)]
+    if not usable:
+        raise LaunchError("there is no folder for the trials' scratch space", "set TMPDIR to one")
+    best = min(usable, key=lambda folder: (len(folder) > _SOCKET_ROOM, _is_in_memory(folder)))
+    return os.path.join(best, f"autobs-{secrets.token_hex(4)}")
+
+
+def room(scratch: str, host_bytes: int) -> int:
+    room = shutil.disk_usage(scratch).free // 2
+    return min(room, host_bytes // 10) if _is_in_memory(scratch) else room
+
+
+def _is_in_memory(folder: str) -> bool:
+    mounts = [
+        each for each in psutil.disk_partitions(all=True) if f"{folder}/".startswith(f"{each.mountpoint.rstrip('/')}/")
+    ]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in (
+        "tmpfs",
+        "ramfs",
+    )
+
+
+def sizes_under(folder: str) -> dict[str, int]:
+    """The bytes that each file takes."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                sizes[path] = os.lstat(path).st_blocks * 512
+    return sizes
