@@ -125,12 +125,12 @@ def _gaps(script: Script, choice: Choice) -> Iterator[str]:
     trial = script.passed(choice.batch_size)
     for edit in script.lowering.edits:
         yield f"evaluation did not fit, so {edit.setting.name} was lowered from {edit.setting.value} to {edit.value}"
-    for option, given, seen in (
+    for option, given, own in (
         ("--default-batch-size", script.options.default_batch_size, script.default),
         ("--default-lr", script.options.default_lr, script.rate.default),
     ):
-        if given and seen and not any(math.isclose(given, seen * factor) for factor in (1, script.batch.factor)):
-            yield f"{option} {given:g} was not used, because the script itself has {seen:g}"
+        if given and own and not any(math.isclose(given, own * factor) for factor in (1, script.batch.factor)):
+            yield f"{option} {given:g} was not used, because the script itself has {own:g}"
     if script.options.keeps_global_batch and not script.accumulation.is_adjustable:
         yield "the script has no accumulation setting, so only one size keeps the global batch; see --accum-arg"
     if trial is None:

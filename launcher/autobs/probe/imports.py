@@ -20,7 +20,9 @@ def _library_folders() -> tuple[str, ...]:
 
 def is_library(file: str | None) -> bool:
     """All else is the user's own code, which must run afresh in each trial."""
-    return not file or not os.path.isabs(file) or file.startswith(_library_folders())
+    if not file or not os.path.isabs(file):
+        return True
+    return file.startswith(_library_folders()) or "/site-packages/" in file  # Clusters put some on PYTHONPATH.
 
 
 def user_files() -> set[str]:

@@ -182,7 +182,8 @@ class Script:
                     yield Result(size, fits=False)
             elif trial.maybe_too_large or trial.verdict is Verdict.NO_STEP:
                 wanted = trial.failure.wanted_bytes / memory.budget_bytes if memory else 0
-                yield Result(size, False, memory and max(memory.load, wanted if wanted < _NEAR_MISS else 0))
+                load = max(memory.load, wanted if wanted < _NEAR_MISS else 0) if memory else None
+                yield Result(size, False, load)
             elif trial.fits and memory:
                 batches = trial.report.grad_accum or 1
                 seconds = tuple(step / batches for step in trial.report.step_seconds)

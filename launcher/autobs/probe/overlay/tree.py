@@ -46,24 +46,58 @@ class Place:
 
 
 class Tree:
-    root = ""
-    writable: tuple[str, ...] = ()
+    def __init__(self) -> None:
+        self.root = ""
+        self.writable: tuple[str, ...] = ()
+        self._folders: dict[str, Place] = {}
+        self._folders_as_of = ("", 0)
 
     @property
     def _new(self) -> str:
         return f"{self.root}/{WRITTEN_FOLDER}"
 
     def create(self) -> None:
-        _make_folders(self._new)
-        _make_folders(f"{self.root}/gone")
+        self._make_folders(f"{self.root}/gone")
+        self._make_folders(self._new)
 
     def as_seen(self, path: str) -> str:
         return (path.removeprefix(self._new) or "/") if _is_under(path, self._new) else path
 
     def find(self, path: str, follow: bool = True) -> Place:
-        """Walk `path` as the kernel would. A link in either layer may lead into the other."""
-        start = path if path.startswith("/") else f"{posix.getcwd()}/{path}"
-        names, links = self.as_seen(start).split("/")[::-1], 0
+        path = self.as_seen(path if path.startswith("/") else f"{posix.getcwd()}/{path}")
+        folder, _, name = path.rpartition("/")
+        if name not in ("", ".", "..") and (parent := self._known_folder(folder)):
+            place = self._child(parent, name)
+            if not (follow and stat.S_ISLNK(place.mode)):
+                return place
+        return self._walk(path, follow)
+
+    def _known_folder(self, path: str) -> Place | None:
+        """Imports and datasets look at many files in few folders."""
+        try:
+            now = (self.root, posix.stat(f"{self.root}/changes").st_size)
+        except OSError:
+            return None
+        if now != self._folders_as_of:
+            self._folders, self._folders_as_of = {}, now
+        folders = self._folders  # Another thread may start afresh meanwhile.
+        if path not in folders and stat.S_ISDIR((place := self._walk(path, True)).mode) and place.path != "/":
+            folders[path] = place
+        return folders.get(path)
+
+    def _changed(self) -> None:
+        """Tell every process that a folder or a link may now lead elsewhere."""
+        with _open(f"{self.root}/changes", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) as changes:
+            posix.write(changes, b".")
+
+    def _make_folders(self, path: str) -> None:
+        if not _mode(path):
+            _make_folders(path)
+            self._changed()
+
+    def _walk(self, path: str, follow: bool) -> Place:
+        """As the kernel would. A link in either layer may lead into the other."""
+        names, links = path.split("/")[::-1], 0
         trail = [Place("", self._new, stat.S_IFDIR, stat.S_IFDIR)]
         while names:
             name = names.pop()
@@ -111,7 +145,9 @@ class Tree:
         if place.written or (place.real and not (stat.S_ISREG(place.real) or stat.S_ISDIR(place.real))):
             return place.copy if place.written else place.path  # A pipe or a device holds no content.
         self._prepare(place)
-        if place.real and not place.is_direct:
+        if stat.S_ISDIR(place.real):
+            self._make_folders(place.copy)
+        elif place.real and not place.is_direct:
             _copy(place, keep_content)
         return place.copy
 
@@ -121,10 +157,18 @@ class Tree:
             return place.path
         if not stat.S_ISDIR(parent.mode):
             raise failure(errno.ENOTDIR if parent.mode else errno.ENOENT)
-        _make_folders(os.path.dirname(place.copy))
+        self._make_folders(os.path.dirname(place.copy))
         return place.copy
 
     def remove(self, place: Place, folder: bool) -> None:
+        self._remove(place, folder)
+        self._changed()
+
+    def rename(self, old: Place, new: Place) -> None:
+        self._rename(old, new)
+        self._changed()
+
+    def _remove(self, place: Place, folder: bool) -> None:
         if place.is_direct:
             return posix.rmdir(place.path) if folder else posix.unlink(place.path)
         if not place.mode:
@@ -140,10 +184,10 @@ class Tree:
 
     def _hide(self, place: Place) -> None:
         if place.real and not place.is_direct:
-            _make_folders(os.path.dirname(place.copy))
+            self._make_folders(os.path.dirname(place.copy))
             posix.close(posix.open(self._mark(place.path), os.O_CREAT | os.O_WRONLY, 0o600))
 
-    def rename(self, old: Place, new: Place) -> None:
+    def _rename(self, old: Place, new: Place) -> None:
         if old.is_direct and new.is_direct:
             return posix.rename(old.path, new.path)
         is_folder = stat.S_ISDIR(old.mode)
@@ -206,8 +250,6 @@ def _move(old: str, new: str) -> None:
 
 
 def _copy(place: Place, keep_content: bool) -> None:
-    if stat.S_ISDIR(place.real):
-        return _make_folders(place.copy)
     facts = posix.stat(place.path)
     if keep_content and facts.st_size > _LARGEST_COPY:
         raise OSError(errno.EACCES, "Permission denied: the file is too large for a trial to change a copy")

@@ -3,6 +3,8 @@
 Drawing them all is most of a short trial. They keep their distribution, and memory does not depend on them.
 """
 
+import ctypes
+import mmap
 import sys
 from types import FrameType
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 from autobs.probe.patching import Hook, around
 
 _PERIOD = 65_521  # A prime, so that the rows of a matrix differ.
+_libc = ctypes.CDLL(None)
 
 
 class QuickWeights:
@@ -30,10 +33,18 @@ def _fill(draw: Hook, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if not (is_plain and tensor.numel() > 2 * _PERIOD and tensor.is_contiguous() and _is_inside_module()):
         return draw(tensor, *args, **kwargs)
     flat = tensor.detach().view(-1)
+    _use_huge_pages(flat)
     block, rest = draw(flat[:_PERIOD], *args, **kwargs), len(flat) % _PERIOD
     flat[_PERIOD : len(flat) - rest].view(-1, _PERIOD).copy_(block)
     flat[len(flat) - rest :].copy_(block[:rest])
     return tensor
+
+
+def _use_huge_pages(tensor: torch.Tensor) -> None:
+    """Page faults are most of what is left."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        offset = tensor.data_ptr() % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(tensor.data_ptr() - offset), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def _is_inside_module() -> bool:
