@@ -145,3 +145,10 @@ def test_a_cache_variable_does_not_open_the_users_folders(project):
     project.toy(setup="torch.save(1, '../model.pt'); torch.save(1, 'model.pt')")
     project.plan("train.py", "--goal", "fit", env={"TORCH_HOME": "..", "HF_HUB_CACHE": "."})
     assert not list(project.root.parent.rglob("model.pt"))
+
+
+@pytest.mark.frameworks
+def test_hub_uploads_are_off(project):
+    setup = "import huggingface_hub as hub; hub.upload_folder(repo_id=hub.create_repo('a/b').repo_id, folder_path='.')"
+    project.toy(setup=setup)
+    assert project.plan("train.py", "--goal", "fit", env={"HF_ENDPOINT": "http://127.0.0.1:9"})["batch_size"] == 8

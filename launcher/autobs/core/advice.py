@@ -119,6 +119,8 @@ def _budgets(script: Script, choice: Choice) -> Iterator[str]:
             f"budgets counted in steps now cover {growth:.3g} times the samples; "
             f"to keep the number of samples, use {', '.join(budgets)}"
         )
+    elif not script.loader:
+        yield f"if the run's length or warm-up is counted in steps, divide it by {growth:.3g} to keep its samples"
 
 
 def _gaps(script: Script, choice: Choice) -> Iterator[str]:
