@@ -152,3 +152,20 @@ def test_hub_uploads_are_off(project):
     setup = "import huggingface_hub as hub; hub.upload_folder(repo_id=hub.create_repo('a/b').repo_id, folder_path='.')"
     project.toy(setup=setup)
     assert project.plan("train.py", "--goal", "fit", env={"HF_ENDPOINT": "http://127.0.0.1:9"})["batch_size"] == 8
+
+
+@pytest.mark.frameworks
+def test_known_native_writers_are_redirected(project):
+    setup = """
+        import safetensors.torch, tokenizers
+        os.mkdir("out")
+        safetensors.torch.save_file({"x": torch.ones(1)}, "out/model.safetensors")
+        assert safetensors.torch.load_file("out/model.safetensors")["x"] == 1
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        tokenizer.save("out/tokenizer.json")
+        assert all(map(os.path.exists, tokenizer.model.save("out")))
+        tokenizers.Tokenizer.from_file("out/tokenizer.json")
+    """
+    project.toy(setup=setup)
+    project.plan("train.py", "--goal", "fit")
+    assert project.files().keys() == {"train.py"}

@@ -67,7 +67,7 @@ def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = Non
         aim = middle if high > low * (1 + WORTHWHILE_GAIN) else high
     elif predicted * (1 + WORTHWHILE_GAIN) < ceiling:  # No failure contradicts the line.
         aim = predicted
-    elif ceiling > predicted * FRAGMENTED_LOAD:  # One nearly agrees: back off from it, further each time.
+    elif is_line and ceiling > predicted * FRAGMENTED_LOAD:  # One nearly agrees: back off, further each time.
         misses = sum(not r.fits and r.size < predicted * 1.1 for r in results)
         aim = max(middle, ceiling / (1 + WORTHWHILE_GAIN * max(1, misses) ** 2))
     else:

@@ -1,6 +1,7 @@
 """The trials and the plan as one HTML page, with inline SVG and no script."""
 
 import math
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
 
@@ -20,7 +21,7 @@ body { font: 16px/1.5 system-ui, sans-serif; color: var(--ink); overflow-wrap: a
 body { max-width: 46rem; margin: 2rem auto; padding: 0 1rem }
 h1 { margin-bottom: 0 } h2 { margin-top: 2rem; font-size: 1.15rem } p.lead, small { color: var(--soft) }
 table { border-collapse: collapse; width: 100% }
-th { font-weight: 600 } th, td:not(:last-child) { overflow-wrap: normal }
+th { font-weight: 600 } th, td:not(:last-child) { white-space: nowrap }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; border-bottom: 1px solid var(--rule) }
 pre { white-space: pre-wrap; padding: .8rem; border: 1px solid var(--rule); border-radius: 6px; font-size: .85rem }
 svg { width: 100%; height: auto; font-size: 12px } svg text { fill: var(--soft) } .grid { stroke: var(--rule) }
@@ -67,7 +68,13 @@ def page(plan: Plan, script: str) -> str:
 
 def _trial(row: TrialRow) -> str:
     outcome = summary.OUTCOMES.get(row.outcome, row.outcome)
-    cells = (str(row.batch_size), outcome, summary.memory_of(row), f"{row.seconds:.1f}", row.detail[:120])
+    cells = (
+        str(row.batch_size),
+        outcome,
+        summary.memory_of(row),
+        f"{row.seconds:.1f}",
+        textwrap.shorten(row.detail, 90),
+    )
     return f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>\n"
 
 

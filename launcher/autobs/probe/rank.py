@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from autobs.core import variables
 from autobs.core.protocol import STACK_SIGNAL, Program, Request, output_file, stack_file
-from autobs.probe import child, environment, imports, overlay, parsers, script
+from autobs.probe import child, environment, imports, overlay, parsers, rendezvous, script
 from autobs.probe.patching import when_imported
 from autobs.probe.preload import Speculation
 from autobs.probe.reporter import Reporter, failure_of
@@ -36,6 +36,7 @@ def run(program: Program, request: Request, rank: int, speculation: Speculation,
     _watch_variables(reporter, speculation)
     parsers.watch(reporter)
     when_imported("torch", watch_torch)
+    when_imported("torch.distributed.rendezvous", rendezvous.hasten)
 
     process, status = os.getpid(), 0
     try:

@@ -158,14 +158,13 @@ class RunningTrial:
         return self._result(Verdict.FITS, merge(reports, replace(lead, failure=None)), notes)
 
     def _failed(self, rank: int, failure: Failure) -> Trial:
+        if failure.cause is Cause.OTHER and not failure.hint:
+            failure = replace(failure, hint=writes.refusal_hint(str(self._folder), self._output(rank)))
         is_certain = re.match(r"(Import|ModuleNotFound|Syntax|Attribute)Error(?!: 'NoneType')", failure.summary)
         if failure.cause is Cause.OTHER and not is_certain and any(report.was_cut for report in self._reports):
             place = "".join(f" ({frame})" for frame in re.findall(r'File ".*", line \d+', failure.traceback)[-1:])
-            return self._finished(
-                f"the script failed, perhaps only because a trial ended its epoch early: {failure.summary}{place}"
-            )
-        if failure.cause is Cause.OTHER and not failure.hint:
-            failure = replace(failure, hint=writes.refusal_hint(str(self._folder), self._output(rank)))
+            why = f"; {failure.hint}" if failure.hint else ", perhaps only because a trial ended its epoch early"
+            return self._finished(f"the script failed after its steps with {failure.summary}{place}{why}")
         return self._unsuccessful(verdict_for(failure.cause), rank, failure)
 
     def timed_out(self) -> Trial:

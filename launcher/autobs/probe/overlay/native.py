@@ -47,6 +47,7 @@ _ROWS = (
     _Row("safetensors", "serialize_file", 1, "filename", _always, replaces=True),
     _Row("safetensors", "safe_open", 0, "filename", _never),
     _Row("tokenizers", "Tokenizer.save", 1, "path", _always, replaces=True),
+    _Row("tokenizers", "models.Model.save", 1, "folder", _always),
     _Row("tokenizers", "Tokenizer.from_file", 0, "path", _never),
     _Row("sqlite3", "connect", 0, "database", _always),
     _Row("sqlite3.dbapi2", "connect", 0, "database", _always),
