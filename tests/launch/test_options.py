@@ -34,6 +34,7 @@ def test_the_command_line_wins_then_variables_then_files(folder):
     [
         b'nproc = 8\nlr-scaling = "linear"\nmemory-limit = "2GiB"\n',
         b'\xef\xbb\xbfnproc = "8"\r\nlr_scaling = "Linear"\r\nmemory_limit = "2 GiB"\r\n',
+        'nproc\xa0=\xa08\xa0\n\xa0lr-scaling = "linear"\nmemory-limit = "2\xa0GiB"'.encode(),
         b'[tool.autobs] # caf\xe9\nNPROC = 8.0\nlr-scaling = " LINEAR "\nmemory-limit = "2g"',
         'nproc_per_node = 8\nlr-scaling = "linear"\nmemory-limit = 2147483648'.encode("utf-16"),
     ],

@@ -40,6 +40,14 @@ def test_a_plan_as_windows_saves_it(project, stored, encoding):
     assert project.plan(*LOCKED)["batch_size"] == 32
 
 
+def test_a_plan_as_other_programs_write_it(project, stored):
+    clean, text = project.plan(*LOCKED), stored.read_text()
+    stored.write_text(text.replace(": 32", ': "32"').replace(": 8,", ": 8.0,").replace("world_size", "World-Size"))
+    assert project.plan(*LOCKED) == clean
+    stored.write_text(text.replace("world_size", "wrold_size"))
+    assert "world_size is missing; is wrold_size a misspelling" in project.error(*LOCKED, status=2)
+
+
 @pytest.mark.parametrize(
     ("args", "said"),
     [
@@ -61,7 +69,7 @@ def test_a_plan_for_another_job_is_refused(project, stored, args, said):
         (" " * 2**21, "is larger than"),
         ({"version": 2}, "has version 2"),
         ({"batch_size": "many"}, "batch_size must be a whole number"),
-        ({"batch_size": 10**30}, "batch_size cannot be"),
+        ({"batch_size": 10**20}, "batch_size cannot be"),
         ({"default_grad_accum": 0}, "default_grad_accum cannot be 0"),
         ({"batch_size": 64}, "disagrees"),
         ({"env": {"LD_PRELOAD": "evil.so"}}, "disagrees"),

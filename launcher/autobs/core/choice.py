@@ -37,7 +37,7 @@ class Choice:
     def apply(self, args: Sequence[str]) -> tuple[str, ...]:
         for edit in self.edits:
             if edit.value != edit.setting.value or edit.setting.name in TEMPLATES:
-                args = rewrite(args, edit.setting, edit.value)
+                args = rewrite(args, edit.setting, edit.value if edit.role is Role.LR else int(edit.value))
         return tuple(args)
 
     @property

@@ -1,13 +1,15 @@
 """Frozen records from JSON, checked against their annotations."""
 
 import dataclasses
+import difflib
 import enum
 import functools
-import math
 import reprlib
 import types
 import typing
 from typing import Any, TypeVar
+
+from autobs.core.units import parse_number
 
 Record = TypeVar("Record")
 
@@ -36,24 +38,27 @@ def _convert(kind: Any, data: Any, key: str) -> Any:
         return _convert_record(kind, data, key)
     if issubclass(kind, enum.Enum):
         values = [member.value for member in kind]
-        _expect(data in values, f"one of {', '.join(values)}", data, key)
-        return kind(data)
-    if kind is float:
-        _expect(type(data) in (int, float) and abs(data) < math.inf, "a number", data, key)
-        return float(data)
+        word = data.strip().lower() if isinstance(data, str) else data
+        _expect(word in values, f"one of {', '.join(values)}", data, key)
+        return kind(word)
+    if kind in (int, float):  # Other programs write 8 as "8" or 8.0.
+        number = parse_number(data.strip() if isinstance(data, str) else data)
+        _expect(number is not None and (kind is float or number % 1 == 0), _KIND_NAMES[kind], data, key)
+        return kind(number)
     _expect(type(data) is kind, _KIND_NAMES[kind], data, key)
     return data
 
 
 def _convert_record(kind: Any, data: Any, key: str) -> Any:
     _expect(isinstance(data, dict), "an object", data, key)
-    values = {}
+    values, data = {}, {name.strip().lower().replace("-", "_"): value for name, value in data.items()}
     for field in dataclasses.fields(kind):
         inner = f"{key}.{field.name}".lstrip(".")
         if field.name in data:
             values[field.name] = _convert(_annotations(kind)[field.name], data[field.name], inner)
         elif field.default is field.default_factory is dataclasses.MISSING:
-            raise ValueError(f"{inner} is missing")
+            alike = difflib.get_close_matches(field.name, data.keys() - _annotations(kind).keys(), n=1, cutoff=0.8)
+            raise ValueError(f"{inner} is missing" + "".join(f"; is {name} a misspelling of it?" for name in alike))
     return kind(**values)
 
 

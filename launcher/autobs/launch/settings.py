@@ -12,6 +12,7 @@ from autobs.core.options import OPTIONS, Options, field_name
 from autobs.launch.files import read_text
 
 _PREFIX = "AUTOBS_"
+_PASTED_SPACES = r"(?m)^[ \xa0]+|[ \xa0]+(?=[=#]|$)|(?<==)[ \xa0]+"  # Web pages have no-break ones.
 
 
 def gather(typed: Mapping[str, Sequence[str]], environ: Mapping[str, str] = os.environ) -> Options:
@@ -82,7 +83,7 @@ def _table(path: Path) -> dict[str, Any]:
     is_project, text = path.name == "pyproject.toml", ""
     try:
         text = read_text(path)
-        document = tomllib.loads(text)
+        document = tomllib.loads(re.sub(_PASTED_SPACES, lambda spaces: " " * len(spaces[0]), text))
     except (ValueError, RecursionError) as problem:
         if is_project and "autobs" not in text:  # Not ours to judge.
             return {}
