@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("support")
 
 from support import Project  # noqa: E402
 
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The store warns of each connection.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
 

@@ -16,7 +16,7 @@ import psutil
 REPOSITORY = Path(__file__).parent.parent
 LAUNCH = str(Path(sys.executable).with_name("autobs-launch"))
 PATIENCE_SECONDS = 300  # Only a hang comes near it.
-_NOT_INHERITED = ("AUTOBS_", "ADAPTIVE_", "XDG_", "PET_", "SLURM_JOB", "HF_HOME", "NO_COLOR", "FORCE_COLOR")
+_NOT_INHERITED = ("AUTOBS_", "ADAPTIVE_", "XDG_", "PET_", "SLURM_JOB", "HF_HOME", "NO_COLOR", "TORCH_CPP")
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What the user sees when the script, or the launch, goes wrong."""
 
+import functools
 import re
 import signal
 from pathlib import Path
@@ -105,7 +106,9 @@ def test_a_signal_leaves_nothing(project, number):
         step="os.remove('precious.txt') if rank == 0 else open('kept/ready', 'w'); time.sleep(1e6)",
     )
     (project.root / "kept").mkdir()
-    launcher = project.start("train.py", "--nproc", 2, "--keep", "kept")
+    # A shell's background jobs ignore SIGINT, and the launcher would go on doing so.
+    hears = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    launcher = project.start("train.py", "--nproc", 2, "--keep", "kept", preexec_fn=hears)
     wait_for((project.root / "kept/ready").exists)
 
     def shared_memory(processes):

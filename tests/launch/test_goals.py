@@ -46,18 +46,21 @@ def test_same_global_ends_with_the_weights_of_the_unsplit_run(project):
     assert split.runs[0]["weights"] == pytest.approx(unsplit.runs[0]["weights"], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_global_batch_size_holds_on_any_number_of_devices(project):
     project.toy(**ACCUMULATES)
     plan = project.plan("train.py", "--global-batch-size", 120, "--nproc", 3, "--", "--room", 25)
     assert (plan["batch_size"], plan["grad_accum"], plan["lr"]) == (20, 2, 0.01)
 
 
+@pytest.mark.slow
 def test_same_global_says_when_there_is_no_accumulation_setting(project):
     project.toy()
     error = project.error(*SAME_GLOBAL, "--", "--room", 4)
     assert "no accumulation setting" in error and "--accum-arg" in error
 
 
+@pytest.mark.slow
 def test_a_pinned_size_must_keep_the_global_batch(project):
     project.toy(**ACCUMULATES)
     error = project.error("train.py", "--global-batch-size", 256, env={"ADAPTIVE_BS_FOR_DIST": "100"}, status=2)

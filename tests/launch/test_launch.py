@@ -125,6 +125,7 @@ def test_a_script_without_flags_follows_the_variables(project, settings):
     assert (run["size"], run["rates"]) == (32, [pytest.approx(0.02)])
 
 
+@pytest.mark.slow
 def test_the_run_keeps_the_process_and_gives_its_exit_status(project):
     project.toy(end="seen['parent'] = os.getppid(); print('RESULT', json.dumps(seen)); raise SystemExit(7)")
     process = project.start("train.py", "--goal", "fit")

@@ -110,6 +110,7 @@ def test_a_stranger_is_turned_away_and_the_job_goes_on(project, node):
     finish(first)
 
 
+@pytest.mark.slow
 def test_256_nodes_agree_on_numbers_and_never_on_a_command(port):
     plan = plan_file.read(Path(__file__).with_name("plan-version-1.json"))
     meeting = Meeting("127.0.0.1", (port,), 257, 0, Identity("job", "train.py", "257 x 1"), timeout=200)

@@ -87,6 +87,7 @@ def test_a_native_writer_is_refused_until_its_folder_is_kept(project):
     assert not (project.root / "data/precious.txt").exists()
 
 
+@pytest.mark.slow
 def test_a_download_is_noticed_and_can_be_kept(project):
     setup = """
         if not os.path.exists("data/set.bin"):
@@ -99,6 +100,7 @@ def test_a_download_is_noticed_and_can_be_kept(project):
     assert (project.root / "data/set.bin").stat().st_size == 20 * 2**20
 
 
+@pytest.mark.slow
 def test_known_caches_are_written_for_real(project):
     project.toy(setup="os.makedirs(torch.hub.get_dir()); torch.save(1, torch.hub.get_dir() + '/weights.pt')")
     project.plan("train.py", "--goal", "fit")

@@ -8,6 +8,7 @@ UP_TO_32 = ("--max-batch-size", 32)
 NO_FLAGS = {"batch_option": "", "lr_option": "", "parse": "args = parser.parse_args([])"}
 
 
+@pytest.mark.slow
 def test_a_parser_of_the_scripts_own(project):
     settings = """
         import sys
@@ -46,6 +47,7 @@ def test_click(project):
     assert script_args(project.plan("train.py", *UP_TO_32)) == ["--mbs=32", "--learning-rate=0.02"]
 
 
+@pytest.mark.slow
 def test_a_flag_overrides_a_config_file(project):
     project.write("config.json", '{"size": 2, "lr": 0.1}')
     project.toy(
@@ -100,6 +102,7 @@ def test_other_sources_of_batches(project, loader, size):
     assert any("the search stops at 4096" in note for note in plan["notes"]) == (size == 4096)
 
 
+@pytest.mark.slow
 def test_no_optimizer(project):
     project.toy(optimizer="", update="network.weight.data -= lr * network.weight.grad", rates="")
     plan = project.plan("train.py", *UP_TO_32)
@@ -112,11 +115,13 @@ def test_a_caught_out_of_memory_error_still_counts(project):
     assert project.plan("train.py", *UP_TO_32)["batch_size"] == 20
 
 
+@pytest.mark.slow
 def test_no_last_batch_of_one_sample(project):
     project.toy(network="network = nn.BatchNorm1d(4)")
     assert project.plan("train.py", *UP_TO_32, "--", "--samples", 97)["batch_size"] == 31
 
 
+@pytest.mark.slow
 def test_batchnorms_error_at_size_one_is_not_memory(project):
     project.toy(network="network = nn.BatchNorm1d(4)")
     error = project.error("train.py", "--", "--room", 1)
@@ -130,6 +135,7 @@ def test_a_size_that_the_script_rejects_is_no_bug(project):
     assert "oom" not in dict(outcomes(plan)).values()
 
 
+@pytest.mark.slow
 def test_a_setting_that_only_has_the_right_value_is_changed_with_care(project):
     options = """
         parser.add_argument("--workers", type=int, default=8)
@@ -140,6 +146,7 @@ def test_a_setting_that_only_has_the_right_value_is_changed_with_care(project):
     assert "setting --depth changes nothing" in project.error("train.py")
 
 
+@pytest.mark.slow
 def test_an_optimizer_for_a_first_phase_hands_over(project):
     setup = """
         first = torch.optim.SGD(model.parameters(), lr)
@@ -151,6 +158,7 @@ def test_an_optimizer_for_a_first_phase_hands_over(project):
     assert (outcomes(plan), plan["grad_accum"]) == ([(8, "fits")], 1)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_never_steps_ends_the_trial(project):
     project.toy(update="pass")
     assert "2048 backward passes and no optimizer step" in project.error("train.py", "--", "--epochs", 10**6)
