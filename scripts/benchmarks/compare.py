@@ -63,9 +63,14 @@ def typical(answers: list[Answer]) -> Answer:
     return replace(answers[0], seconds=statistics.median(answer.seconds for answer in answers))
 
 
-def compare(workload: str, repeats: int) -> None:
+def true_maximum(workload: str) -> int:
+    default, _ = DEFAULTS_AND_BOUNDS[workload]
+    return bisect(lambda size: trains(workload, size, 2, "--stop-after=3", "--worst"), default, default * 32).size
+
+
+def race(workload: str, repeats: int) -> dict[str, Answer]:
+    print(f"timing the finders on {workload}", file=sys.stderr)
     default, samples = DEFAULTS_AND_BOUNDS[workload]
-    truth = bisect(lambda size: trains(workload, size, 2, "--stop-after=3", "--worst"), default, default * 32).size
     with tempfile.TemporaryDirectory() as cache:
         autobs(workload, cache=cache)
         finders: dict[str, Callable[[], Answer]] = {
@@ -79,6 +84,10 @@ def compare(workload: str, repeats: int) -> None:
         rounds = [{name: find() for name, find in finders.items()} for _ in range(repeats)]
     answers = {name: typical([each[name] for each in rounds]) for name in finders}
     answers["cold bisection"] = bisect(lambda size: trains(workload, size, 1, "--stop-after=3"), default, samples)
+    return answers
+
+
+def report(workload: str, truth: int, answers: dict[str, Answer]) -> None:
     survives = {size: trains(workload, size, 2) for size in {answer.size for answer in answers.values()}}
     for name, answer in answers.items():
         share, relative = f"{answer.size / truth:.0%} of {truth}", answer.seconds / answers["Lightning"].seconds
@@ -93,10 +102,12 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.workloads) - DEFAULTS_AND_BOUNDS.keys():
         parser.error(f"there is no workload {unknown.pop()}")
+    truths = {workload: true_maximum(workload) for workload in args.workloads or DEFAULTS_AND_BOUNDS}
+    answers = {workload: race(workload, args.repeats) for workload in truths}
     print("| workload | finder | seconds | of Lightning's | trials | answer | share of the maximum | survives |")
     print("| --- | --- | ---: | ---: | ---: | ---: | ---: | --- |", flush=True)
-    for workload in args.workloads or DEFAULTS_AND_BOUNDS:
-        compare(workload, args.repeats)
+    for workload, truth in truths.items():
+        report(workload, truth, answers[workload])
 
 
 if __name__ == "__main__":
