@@ -18,7 +18,7 @@ sys.path.insert(0, str(EXAMPLES))
 
 from digits import make_datasets, make_model  # noqa: E402
 
-SEARCHES, ROUNDS, STEPS = 5, 7, 5
+SEARCHES, ROUNDS, STEPS = 3, 5, 3
 
 
 def search() -> int:
@@ -43,7 +43,7 @@ def sweep() -> dict[int, float]:
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     dataset, model = make_datasets()[0], nn.parallel.DistributedDataParallel(make_model())
     optimizer = torch.optim.AdamW(model.parameters())
-    seconds: dict[int, list[float]] = {round(2 ** (quarter / 4)): [] for quarter in range(45)}
+    seconds: dict[int, list[float]] = {round(2 ** (quarter / 4)): [] for quarter in range(41)}
     for size in list(seconds) * ROUNDS:
         batches = iter(DataLoader(dataset, size, shuffle=True))
         for step in range(1 + STEPS):

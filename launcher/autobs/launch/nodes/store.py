@@ -24,7 +24,11 @@ def load() -> Any:
 def serve(listener: socket.socket) -> Any:
     address, port = listener.getsockname()[:2]
     host = "127.0.0.1" if address in ("::", "0.0.0.0") else address
-    return load()(host, port, None, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach())
+    options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    try:
+        return load()(host, port, None, True, _TIMEOUT, **options)
+    except NotImplementedError:  # In torch 2.6, only the older server takes a socket.
+        return load()(host, port, None, True, _TIMEOUT, **options, use_libuv=False)
 
 
 def connect(host: str, port: int) -> Any:
