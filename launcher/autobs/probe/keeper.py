@@ -42,7 +42,8 @@ def main(channel: int, scratch: str) -> None:
                 _end_processes(spare_own_session=True)
             else:
                 _remove(os.path.join(scratch, line.strip()))
-            print(flush=True)
+            with contextlib.suppress(BrokenPipeError):  # The launcher was killed while it waited.
+                os.write(sys.stdout.fileno(), b"\n")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _end_processes(spare_own_session=False)
