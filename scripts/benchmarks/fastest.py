@@ -37,13 +37,14 @@ def search() -> int:
     return json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)["batch_size"]
 
 
-def sweep() -> dict[int, float]:
+def sweep(choices: list[int]) -> dict[int, float]:
     """Samples a second at four sizes in each doubling, taken in turns so that a busy minute slows all alike."""
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     dataset, model = make_datasets()[0], nn.parallel.DistributedDataParallel(make_model())
     optimizer = torch.optim.AdamW(model.parameters())
-    seconds: dict[int, list[float]] = {round(2 ** (quarter / 4)): [] for quarter in range(41)}
+    sizes = {*choices, *(round(2 ** (quarter / 4)) for quarter in range(37))}
+    seconds: dict[int, list[float]] = {size: [] for size in sorted(sizes)}
     for size in list(seconds) * ROUNDS:
         batches = iter(DataLoader(dataset, size, shuffle=True))
         for step in range(1 + STEPS):
@@ -57,7 +58,8 @@ def sweep() -> dict[int, float]:
 
 
 if __name__ == "__main__":
-    choices, speeds = [search() for _ in range(SEARCHES)], sweep()
+    choices = [search() for _ in range(SEARCHES)]
+    speeds = sweep(choices)
     best = max(speeds, key=speeds.__getitem__)
     print(f"the sweep's best: {best}, at {speeds[best]:,.0f} samples/s")
     for size in choices:
