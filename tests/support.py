@@ -16,6 +16,7 @@ import psutil
 REPOSITORY = Path(__file__).parent.parent
 LAUNCH = str(Path(sys.executable).with_name("autobs-launch"))
 PATIENCE_SECONDS = 300  # Only a hang comes near it.
+UP_TO_32 = ("--max-batch-size", 32)
 _NOT_INHERITED = ("AUTOBS_", "ADAPTIVE_", "XDG_", "PET_", "SLURM_JOB", "HF_HOME", "NO_COLOR", "TORCH_CPP")
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from autobs.launch.run import ends_in_memory_error
+from autobs.core.oom import ends_in_memory_error
 from support import finish, wait_for
 
 RETRY = ("train.py", "--max-batch-size", 32, "--retry-on-oom")

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from support import LAUNCH, REPOSITORY, Done, wait_for
+from support import LAUNCH, REPOSITORY, UP_TO_32, Done, wait_for
 
 pytestmark = pytest.mark.slurm
 
-UP_TO_32 = ("--max-batch-size", 32)
 ALL_REDUCE = "total = torch.tensor(rank + 1); dist.all_reduce(total); seen['sum'] = total.item()"
 WAITS = "open(f'kept/{rank}', 'w'); __import__('time').sleep(1e6)"
 

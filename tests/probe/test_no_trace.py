@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from autobs.probe.overlay import landlock
+from support import UP_TO_32
 
-UP_TO_32 = ("--max-batch-size", 32)
 needs_landlock = pytest.mark.skipif(not landlock.is_complete(), reason="this kernel has no Landlock")
 
 # Ordinary Python must give the same answers as a trial.

@@ -2,11 +2,10 @@
 
 import pytest
 
-from support import script_args
+from support import UP_TO_32, script_args
 
 pytestmark = pytest.mark.slow
 
-UP_TO_32 = ("--max-batch-size", 32)
 GLOBAL_OPTION = "parser.add_argument('--tokens', type=int, default=96)"
 
 

@@ -2,9 +2,8 @@
 
 import pytest
 
-from support import outcomes, script_args
+from support import UP_TO_32, outcomes, script_args
 
-UP_TO_32 = ("--max-batch-size", 32)
 NO_FLAGS = {"batch_option": "", "lr_option": "", "parse": "args = parser.parse_args([])"}
 
 

@@ -2,11 +2,10 @@
 
 import pytest
 
-from support import outcomes, script_args
+from support import UP_TO_32, outcomes, script_args
 
 pytestmark = pytest.mark.slow
 
-UP_TO_32 = ("--max-batch-size", 32)
 SENTENCES = "dataset = [torch.ones(100 if index == 777 else 2 + index % 9, 4) for index in range(1024)]"
 PADDED = """
     pad = lambda samples: nn.utils.rnn.pad_sequence(samples, batch_first=True)

@@ -2,9 +2,9 @@
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from support import UP_TO_32
 
-UP_TO_32 = ("--max-batch-size", 32)
+pytestmark = pytest.mark.slow
 
 
 def imports_of(project, name):

@@ -9,7 +9,7 @@ from autobs.core.scaling import LrScaling
 from autobs.core.script import names
 from autobs.core.script.evidence import listing
 from autobs.core.script.model import UNKNOWN_LENGTH_BOUND, Script
-from autobs.core.script.rates import Case, left_out
+from autobs.core.script.rates import Case, have_same_rates, left_out
 from autobs.core.units import count
 
 # docs/scaling.md has the measurements behind these.
@@ -45,12 +45,7 @@ def rate_note(script: Script, choice: Choice) -> str:
 
 def warnings(script: Script, choice: Choice) -> tuple[str, ...]:
     from_trials = (note for trial in script.evidence.trials for note in trial.notes)
-    found = (
-        *_growth(script, choice),
-        *_rate(script, choice),
-        *_budgets(script, choice),
-        *_gaps(script, choice),
-    )
+    found = (warning for check in (_growth, _rate, _budgets, _gaps) for warning in check(script, choice))
     return tuple(dict.fromkeys((*found, *from_trials)))
 
 
@@ -83,10 +78,9 @@ def _growth(script: Script, choice: Choice) -> Iterator[str]:
 
 def _rate(script: Script, choice: Choice) -> Iterator[str]:
     rate, trial = script.rate, script.passed(choice.batch_size)
-    if script.total and trial and trial.ranks == script.evidence.trial_ranks:
-        pairs = zip(script.evidence.first.rates, trial.report.rates, strict=False)
-        if not all(math.isclose(old, new, rel_tol=1e-5) for old, new in pairs):
-            yield "the script changes its learning rate with the batch size, though the global batch is held"
+    comparable = trial if trial and trial.ranks == script.evidence.trial_ranks else None
+    if script.total and comparable and not have_same_rates(script.evidence.first, comparable.report):
+        yield "the script changes its learning rate with the batch size, though the global batch is held"
     if choice.lr_scale == 1:
         return
     if rate.case is Case.PARTLY_SCALED:

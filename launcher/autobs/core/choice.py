@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from autobs.core import variables
 from autobs.core.arguments import TEMPLATES, Setting, rewrite
@@ -22,6 +23,12 @@ class Edit:
     setting: Setting
     value: int | float
 
+    @classmethod
+    def scaled(cls, role: Role, setting: Setting, factor: Fraction | float) -> "Edit":
+        """The setting's own value times `factor`. A count needs a Fraction, since it is rounded down."""
+        own = setting.value or 0
+        return cls(role, setting, float(own * factor) if role is Role.LR else int(int(own) * factor))
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -37,7 +44,8 @@ class Choice:
     def apply(self, args: Sequence[str]) -> tuple[str, ...]:
         for edit in self.edits:
             if edit.value != edit.setting.value or edit.setting.name in TEMPLATES:
-                args = rewrite(args, edit.setting, edit.value if edit.role is Role.LR else int(edit.value))
+                value = edit.value if edit.role is Role.LR else int(edit.value)  # A plan file may say 32.0.
+                args = rewrite(args, edit.setting, value)
         return tuple(args)
 
     @property

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 
 from autobs.core import advice
-from autobs.core.choice import Choice
+from autobs.core.choice import Choice, Role
 from autobs.core.options import Goal
 from autobs.core.plan import FORMAT_VERSION, Plan, TrialRow, typed_values
 from autobs.core.script.model import Script
 from autobs.core.script.rates import Case
-from autobs.core.search import Result
-from autobs.core.speed import throughput
+from autobs.core.speed import samples_per_second
 from autobs.core.trial import Trial, Verdict
 
 _OUTCOMES = {Verdict.FITS: "fits", Verdict.TOO_LARGE: "oom", Verdict.TIMEOUT: "timeout"}
@@ -60,7 +59,7 @@ def trial_row(trial: Trial, script: Script | None) -> TrialRow:
     speed = None
     if report.step_seconds and size:
         step_samples = size * (report.grad_accum or 1) * trial.ranks
-        speed = round(throughput(Result(step_samples, True, step_seconds=report.step_seconds)), 2)
+        speed = round(samples_per_second(step_samples, report.step_seconds), 2)
     peak, budget = (report.memory.peak_bytes, report.memory.budget_bytes) if report.memory else (0, 0)
     return TrialRow(size, outcome, peak, round(trial.seconds, 3), budget, speed, trial.ranks, detail)
 
@@ -73,8 +72,8 @@ def _rate_in_use(script: Script, choice: Choice) -> float | None:
     trial = script.passed(choice.batch_size)
     if not (trial and trial.report.rates):
         return None
-    scaled_too = trial.choice and any(edit.role == "lr" for edit in trial.choice.edits)
-    return trial.report.rates[0] / (trial.choice.lr_scale if trial.choice and scaled_too else 1)
+    our_part = trial.choice.lr_scale if trial.choice and trial.choice.edits_of(Role.LR) else 1
+    return trial.report.rates[0] / our_part
 
 
 def _limited_by(script: Script, size: int) -> str:

@@ -4,7 +4,7 @@ import enum
 import re
 from collections.abc import Iterator
 
-from autobs.core.units import parse_bytes
+from autobs.core.units import parse_bytes, without_controls
 
 
 class Cause(enum.StrEnum):
@@ -52,6 +52,9 @@ _SIGNS = {
         r"can't start new thread|Thread creation failed",
     ],
 }
+_ECHO = r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|ncclRemoteError|remote process"
+_ERROR_LINE = r"(?:\[\w+\]: ?)*([\w.]*(?:Error|Exception)\b.*)"
+_CHAIN_LINE = r"During handling of the above|was the direct cause of"
 
 
 def classify_text(text: str) -> Cause:
@@ -68,6 +71,25 @@ def classify(error: BaseException) -> Cause:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error`, or one that it wraps, certainly means that the batch was too large."""
     return classify(error).too_large
+
+
+def is_echo(text: str) -> bool:
+    """Whether a rank failed only because another went away."""
+    return re.search(_ECHO, text) is not None
+
+
+def ends_in_memory_error(output: str) -> bool:
+    """Only the error that ended the script counts, with those it wraps: an earlier one was survived."""
+    last: list[str] = []
+    is_chained = False
+    for line in without_controls(output).splitlines():
+        if "ChildFailedError" in line:  # torchrun's own, after all others.
+            break
+        if re.search(_CHAIN_LINE, line):
+            is_chained = True
+        elif (error := re.fullmatch(_ERROR_LINE, line)) and not is_echo(line):
+            last, is_chained = [*(last if is_chained else ()), error[1]], False
+    return any(classify_text(error).too_large for error in last)
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:

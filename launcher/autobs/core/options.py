@@ -2,18 +2,13 @@
 
 import dataclasses
 import enum
-import math
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from autobs.core.arguments import is_name
-from autobs.core.errors import UsageError, nearest
+from autobs.core import readers
+from autobs.core.errors import UsageError
+from autobs.core.readers import LARGEST_BATCH, Reader, real, whole
 from autobs.core.scaling import LrScaling
-from autobs.core.units import MIB, TIB, parse_bytes
-
-LARGEST_BATCH = 2**31
 
 
 class Goal(enum.StrEnum):
@@ -23,98 +18,30 @@ class Goal(enum.StrEnum):
     SAME_GLOBAL = "same-global"
 
 
-# A reader takes text, and raises ValueError with what it wanted instead.
-Reader = Callable[[str], Any]
-
-
-def whole(low: int = 1, high: int = LARGEST_BATCH) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        digits = text.replace("_", "").removesuffix(".0")
-        if not (digits.isdecimal() and len(digits) < 20 and low <= int(digits) <= high):
-            raise ValueError(f"a whole number from {low} to {high:,}")
-        return int(digits)
-
-    return read
-
-
-def _real(low: float, high: float, wanted: str) -> Reader:
-    def read(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not low <= value <= high:
-            raise ValueError(wanted)
-        return value
-
-    return read
-
-
-def _one_of(kind: type[enum.StrEnum]) -> Reader:
-    def read(text: str) -> enum.StrEnum:
-        word = text.lower().replace("_", "-")
-        if word not in list(kind):
-            raise ValueError(f"one of {', '.join(kind)}; the nearest is {nearest(word, kind)}")
-        return kind(word)
-
-    return read
-
-
-def _memory(text: str) -> int:
-    if not MIB <= (size := parse_bytes(text)) <= 1024 * TIB:
-        raise ValueError("a size from 1MiB to 1024TiB with its unit, such as 2GiB")
-    return size
-
-
-def _ranks(text: str) -> int | str:
-    return text.lower() if text.lower() in ("auto", "cpu", "gpu", "xpu") else whole(1, 1024)(text)
-
-
-def _name(text: str) -> str:
-    if not is_name(text.removesuffix("=")):
-        raise ValueError("the name of one of the script's settings, such as --batch-size or data.batch_size=")
-    return text
-
-
-def _path(text: str) -> str:
-    if not text or "\0" in text:
-        raise ValueError("a path")
-    return os.path.expanduser(text)
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError("true or false")
-    return text.lower() in ("1", "true", "yes", "on")
-
-
 @dataclass(frozen=True)
 class Option:
     group: str
     metavar: str  # Empty for a switch.
-    reader: Reader
+    reader: Reader[Any]
     help: str
     repeats: bool
     choices: tuple[str, ...]
 
     @property
     def is_path(self) -> bool:
-        return self.reader is _path
+        return self.reader is readers.path
 
     def read(self, text: str, source: str) -> Any:
-        try:
-            return self.reader(text.strip())
-        except ValueError as wanted:
-            raise UsageError(f"{source} cannot be {text[:80]!r}", f"give {wanted}") from None
+        return readers.read(self.reader, text, source)
 
 
-def _option(group: str, metavar: str, reader: Reader | None, help: str, default: Any = None) -> Any:
+def _option(group: str, metavar: str, reader: Reader[Any] | None, help: str, default: Any = None) -> Any:
     choices = tuple(map(str, type(default))) if isinstance(default, enum.StrEnum) else ()
-    option = Option(group, metavar, reader or _one_of(type(default)), help, default == (), choices)
+    option = Option(group, metavar, reader or readers.one_of(type(default)), help, default == (), choices)
     return dataclasses.field(default=default, metadata={"option": option})
 
 
-_SECONDS = _real(0.1, 10**6, "seconds from 0.1 to 1,000,000")
+_SECONDS = real(0.1, 10**6, "seconds from 0.1 to 1,000,000")
 _SEARCH, _MEMORY, _SCRIPT, _TRIALS, _RESULT = GROUPS = (
     "What to search for",
     "Ranks and memory",
@@ -142,25 +69,25 @@ class Options:
         _SEARCH, "N", whole(), "Hold N samples in each optimizer step, over all devices.")
 
     nproc: int | str | None = _option(
-        _MEMORY, "N", _ranks, "Ranks on each node. Default: what SLURM gave, else the cards, else 1.")
+        _MEMORY, "N", readers.ranks, "Ranks on each node. Default: what SLURM gave, else the cards, else 1.")
     memory_limit: int | None = _option(
-        _MEMORY, "SIZE", _memory, "Memory for each rank, such as 2GiB. Default: what is free.")
+        _MEMORY, "SIZE", readers.memory, "Memory for each rank, such as 2GiB. Default: what is free.")
     margin: float | None = _option(
-        _MEMORY, "F", _real(0, 0.95, "a share from 0 to 0.95, such as 0.1"),
+        _MEMORY, "F", real(0, 0.95, "a share from 0 to 0.95, such as 0.1"),
         "Share of that memory kept free. Default: 0.05 on a card, 0.15 on the CPU.")
     node_timeout: float = _option(
         _MEMORY, "S", _SECONDS, "Wait S seconds for the other nodes to come. Default: 300.", 300.0)
 
     batch_arg: str | None = _option(
-        _SCRIPT, "NAME", _name, "The script's setting for the batch size.")
+        _SCRIPT, "NAME", readers.name, "The script's setting for the batch size.")
     lr_arg: tuple[str, ...] = _option(
-        _SCRIPT, "NAME", _name, "Its setting for a learning rate. Repeat it for several.", ())
+        _SCRIPT, "NAME", readers.name, "Its setting for a learning rate. Repeat it for several.", ())
     accum_arg: str | None = _option(
-        _SCRIPT, "NAME", _name, "Its setting for gradient accumulation.")
+        _SCRIPT, "NAME", readers.name, "Its setting for gradient accumulation.")
     default_batch_size: int | None = _option(
         _SCRIPT, "N", whole(), "Its default size, if no trial shows it.")
     default_lr: float | None = _option(
-        _SCRIPT, "X", _real(1e-30, 1e6, "a positive number, such as 3e-4"), "Its default rate, if no trial shows it.")
+        _SCRIPT, "X", real(1e-30, 1e6, "a positive number, such as 3e-4"), "Its default rate, if no trial shows it.")
     dataset_size: int | None = _option(
         _SCRIPT, "N", whole(1, 10**15), "Samples in the whole training set.")
 
@@ -171,22 +98,22 @@ class Options:
     max_trials: int | None = _option(
         _TRIALS, "N", whole(1, 1000), "Take the best size found in N trials.")
     keep: tuple[str, ...] = _option(
-        _TRIALS, "PATH", _path, "Let trials write there for real. Repeat it for several.", ())
+        _TRIALS, "PATH", readers.path, "Let trials write there for real. Repeat it for several.", ())
     no_cache: bool = _option(
-        _TRIALS, "", _switch, "Neither use nor store the last answer as a first guess.", False)
+        _TRIALS, "", readers.switch, "Neither use nor store the last answer as a first guess.", False)
 
     plan: str | None = _option(
-        _RESULT, "FILE", _path, "Use the plan in FILE with no trial. If there is none, search and write it.")
+        _RESULT, "FILE", readers.path, "Use the plan in FILE with no trial. If there is none, search and write it.")
     report: str | None = _option(
-        _RESULT, "FILE", _path, "Write the trials and the plan as one HTML page.")
+        _RESULT, "FILE", readers.path, "Write the trials and the plan as one HTML page.")
     settings: str | None = _option(
-        _RESULT, "FILE", _path, "Read options from FILE instead of autobs.toml.")
+        _RESULT, "FILE", readers.path, "Read options from FILE instead of autobs.toml.")
     retry_on_oom: int = _option(
         _RESULT, "N", whole(0, 100), "If the run dies of memory, restart it at half the size, up to N times.", 0)
     dry_run: bool = _option(
-        _RESULT, "", _switch, "Search and print the plan, but launch nothing.", False)
+        _RESULT, "", readers.switch, "Search and print the plan, but launch nothing.", False)
     json: bool = _option(
-        _RESULT, "", _switch, "Print the plan as JSON on stdout, and launch nothing.", False)
+        _RESULT, "", readers.switch, "Print the plan as JSON on stdout, and launch nothing.", False)
 # fmt: on
 
     def __post_init__(self) -> None:
@@ -213,6 +140,11 @@ class Options:
 OPTIONS: dict[str, Option] = {
     f"--{field.name.replace('_', '-')}": field.metadata["option"] for field in dataclasses.fields(Options)
 }
+
+
+def own_name(flag: str) -> str:
+    """torchrun has a longer one for --nproc."""
+    return "--nproc" if flag == "--nproc-per-node" else flag
 
 
 def field_name(flag: str) -> str:

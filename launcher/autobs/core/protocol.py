@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass, field
 
 from autobs.core.arguments import Setting
-from autobs.core.oom import Cause
+from autobs.core.oom import Cause, is_echo
 
 # Inside a trial's folder.
 REPORTS_FILE = "reports"  # Lines of {"rank": ..., changed fields of its Report}, in the order they happened.
@@ -86,6 +86,10 @@ class Failure:
     traceback: str = ""
     hint: str = ""
     wanted_bytes: int = 0  # What was in use, plus the allocation that failed.
+
+    @property
+    def is_echo(self) -> bool:
+        return self.cause is Cause.OTHER and is_echo(self.summary)
 
 
 @dataclass(frozen=True)

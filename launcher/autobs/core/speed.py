@@ -13,9 +13,13 @@ NEARLY_AS_FAST = 0.05
 PLATEAU = 0.02
 
 
+def samples_per_second(samples: int, step_seconds: Sequence[float]) -> float:
+    return samples / max(statistics.median(step_seconds), 1e-9)
+
+
 def throughput(result: Result) -> float:
-    """Samples a second on one device."""
-    return result.size / max(statistics.median(result.step_seconds), 1e-9)
+    """On one device."""
+    return samples_per_second(result.size, result.step_seconds)
 
 
 def fastest(results: Sequence[Result], sizes: Sizes) -> int | None:

@@ -2,12 +2,12 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from autobs.core.choice import Choice
 from autobs.core.oom import Cause
-from autobs.core.protocol import Failure, Report
+from autobs.core.protocol import Depth, Failure, Report
 
 
 class Verdict(enum.StrEnum):
@@ -29,10 +29,6 @@ class Trial:
     output: str = ""  # The end of what the failing rank printed.
     log: str = ""  # Where all of it is kept.
     notes: tuple[str, ...] = ()
-
-    @classmethod
-    def begun(cls, choice: Choice | None, ranks: int, notes: tuple[str, ...]) -> "Trial":
-        return cls(choice, Verdict.ERROR, Report(), ranks=ranks, notes=notes)
 
     @property
     def fits(self) -> bool:
@@ -67,14 +63,11 @@ class Trial:
         return bool(asserted or re.search(r"(?i)divisible|divisor|divide\b(?! by zero)|multiple of", said))
 
 
+RunTrial = Callable[[Choice | None, Depth], Trial]
+
+
 def verdict_for(cause: Cause) -> Verdict:
     return Verdict.TOO_LARGE if cause.too_large else Verdict.AMBIGUOUS if cause is Cause.AMBIGUOUS else Verdict.ERROR
-
-
-def is_echo(failure: Failure) -> bool:
-    """Whether a rank failed only because another went away."""
-    signs = r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|ncclRemoteError|remote process"
-    return failure.cause is Cause.OTHER and re.search(signs, failure.summary) is not None
 
 
 def merge(reports: Sequence[Report], lead: Report) -> Report:
@@ -92,4 +85,5 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         scan=max(scans, key=lambda scan: scan.seen, default=None),
         still_rising=any(report.still_rising for report in reports),
         imports=(),
+        stale_import=any(report.stale_import for report in reports),
     )

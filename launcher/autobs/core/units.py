@@ -1,4 +1,4 @@
-"""Numbers as people and argument parsers write them."""
+"""Numbers and text as people, argument parsers and terminals write them."""
 
 import re
 
@@ -37,3 +37,7 @@ def format_number(value: int | float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def without_controls(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autobs.core.errors import UsageError, nearest
-from autobs.core.options import OPTIONS
+from autobs.core.options import OPTIONS, own_name
 from autobs.launch import torchrun
 
 PROGRAM = "autobs-launch"
@@ -77,17 +77,23 @@ def _resolve(word: str) -> tuple[str, bool]:
 def take(words: list[str], name: str, takes_value: bool, call: Call) -> tuple[str, ...]:
     """Move one option from `words` to `call`, and return it as it was typed."""
     typed: tuple[str, ...] = (words.pop(0),)
-    value = typed[0].partition("=")[2] if "=" in typed[0] else None if typed[0][1] == "-" else typed[0][2:] or None
+    value = _joined_value(typed[0])
     if takes_value and value is None:
         if not words or words[0] == "--" or spelling(words[0]) in AFTER_SCRIPT:
             raise UsageError(f"{name} needs a value", f"see {PROGRAM} --help")
         typed += (value := words.pop(0),)
-    name = "--nproc" if name == "--nproc-per-node" else name
-    if name in OPTIONS:
+    if (name := own_name(name)) in OPTIONS:
         call.options.setdefault(name, []).append("true" if value is None else value)
     else:
         call.torchrun[name] = value
     return typed
+
+
+def _joined_value(word: str) -> str | None:
+    """Of `--tee=3` or `-t3`."""
+    if "=" in word:
+        return word.partition("=")[2]
+    return None if word.startswith("--") else word[2:] or None
 
 
 def _check_stray_words(call: Call, words: Sequence[str]) -> None:

@@ -47,8 +47,9 @@ def _search(workshop: Workshop, team: Team | None, output: Output) -> Plan:
         workshop.warm()
     guess = remembered.read_guess(job)
     planner = Planner(job, output, guess)
+    on_all_nodes = workshop.faithful(functools.partial(joint.lead, team, workshop)) if team else None
     try:
-        plan = planner.plan(workshop.run, functools.partial(joint.lead, team, workshop) if team else None)
+        plan = planner.plan(workshop.faithful(workshop.run), on_all_nodes)
     except Resumes:
         if not os.path.exists(path := remembered.last_launch_path(job)):
             raise LaunchError(

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from autobs.core import variables
 from autobs.core.choice import Choice
 from autobs.core.errors import UsageError
-from autobs.core.options import LARGEST_BATCH, Options
+from autobs.core.options import Options
 from autobs.core.plan import Plan
+from autobs.core.readers import LARGEST_BATCH
 from autobs.core.script.evidence import as_written
 from autobs.launch import host, slurm, torchrun
 from autobs.launch.command_line import Call

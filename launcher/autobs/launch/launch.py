@@ -86,7 +86,5 @@ def _lock(job: Job, path: Path, plan: Plan) -> Plan:
 def _accept(job: Job, team: Team | None) -> Plan:
     assert team
     hint = "run the same command on every node"
-    return job.completed(
-        team.accept(lambda plan: plan_file.check_applies(plan, job, "the plan of node 0", hint)),
-        team.run_port,
-    )
+    accepted = team.accept(lambda plan: plan_file.check_applies(plan, job, "the plan of node 0", hint))
+    return job.completed(accepted, team.run_port)

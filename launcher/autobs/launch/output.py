@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from autobs.core.errors import LaunchError
 from autobs.core.plan import Plan, TrialRow
+from autobs.core.units import without_controls
 from autobs.launch import summary
 
 if TYPE_CHECKING:
@@ -110,7 +110,3 @@ class Output:
                 self._console.print(Text.assemble(*safe), soft_wrap=True)
             else:
                 sys.stderr.write("autobs: " * prefix + "".join(text for text, _ in safe) + "\n")
-
-
-def without_controls(text: str) -> str:
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

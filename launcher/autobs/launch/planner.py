@@ -1,7 +1,5 @@
 """The search from the first trial to the plan."""
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from autobs.core import failures, steering
@@ -13,14 +11,13 @@ from autobs.core.plan import Plan, TrialRow
 from autobs.core.protocol import Depth
 from autobs.core.script.evidence import Evidence
 from autobs.core.script.model import Script
+from autobs.core.script.rates import have_same_rates
 from autobs.core.search import Guess
 from autobs.core.speed import TIMED_STEPS
-from autobs.core.trial import Trial
+from autobs.core.trial import RunTrial, Trial
 from autobs.launch.job import Job
 from autobs.launch.output import Output
 from autobs.launch.ownership import check_ownership
-
-RunTrial = Callable[[Choice | None, Depth], Trial]
 
 _MOST_TRIALS = 100
 
@@ -122,9 +119,8 @@ def _behaves_alike(script: Script, size: int, trial: Trial) -> bool:
     """A script may derive its size, accumulation or rate from the number of ranks."""
     alone = script.passed(size)
     assert alone
-    rates = zip(alone.report.rates, trial.report.rates, strict=False)
     return (
         script.size_seen(trial) == script.size_seen(alone)
-        and (trial.report.grad_accum == alone.report.grad_accum)
-        and all(math.isclose(one, whole, rel_tol=1e-5) for one, whole in rates)
+        and trial.report.grad_accum == alone.report.grad_accum
+        and have_same_rates(alone.report, trial.report)
     )

@@ -36,6 +36,7 @@ class _Supervisor:
         self._ending: int | None = None
 
     def run(self, plan: Plan) -> int:
+        team = self._team
         for number in (*signals.ENDING, *signals.WARNINGS):
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, self._pass_on)
@@ -45,15 +46,13 @@ class _Supervisor:
                 run.send(self._ending)
             smaller = None
             with contextlib.suppress(NodeError):  # The run goes on without the link, only not again.
-                smaller = (
-                    self._follow(run, self._team) if self._team and not self._team.leads else self._lead(run, plan)
-                )
+                smaller = self._follow(run, team) if team and not team.leads else self._lead(run, plan)
             while run.status is None:
                 run.listen()
             if not smaller or self._ending:
                 return run.status
             self._attempt += 1
-            plan = self._job.completed(smaller, self._team.run_port if self._team else None)
+            plan = self._job.completed(smaller, team.run_port if team else None)
 
     def _pass_on(self, number: int, _: object) -> None:
         self._ending = number

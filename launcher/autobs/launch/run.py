@@ -12,18 +12,13 @@ import termios
 import time
 import tty
 
-from autobs.core.oom import Cause, classify_text
+from autobs.core.oom import ends_in_memory_error
 from autobs.core.plan import Plan
-from autobs.core.protocol import Failure
-from autobs.core.trial import is_echo
 from autobs.launch import host
 from autobs.launch.job import environment_for
-from autobs.launch.output import without_controls
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _REMEMBERED_BYTES = 1 << 20
-_ERROR_LINE = r"(?:\[\w+\]: ?)*([\w.]*(?:Error|Exception)\b.*)"
-_CHAIN_LINE = r"During handling of the above|was the direct cause of"
 
 
 class Run:
@@ -85,17 +80,3 @@ class Run:
 def _follow_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, *map(ctypes.c_ulong, (signal.SIGTERM, 0, 0, 0)))
-
-
-def ends_in_memory_error(output: str) -> bool:
-    """Only the error that ended the script counts, with those it wraps: an earlier one was survived."""
-    last: list[str] = []
-    is_chained = False
-    for line in without_controls(output).splitlines():
-        if "ChildFailedError" in line:  # torchrun's own, after all others.
-            break
-        if re.search(_CHAIN_LINE, line):
-            is_chained = True
-        elif (error := re.fullmatch(_ERROR_LINE, line)) and not is_echo(Failure(Cause.OTHER, line)):
-            last, is_chained = [*(last if is_chained else ()), error[1]], False
-    return any(classify_text(error).too_large for error in last)

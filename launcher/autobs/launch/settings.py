@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autobs.core.errors import UsageError, nearest
-from autobs.core.options import OPTIONS, Options, field_name
+from autobs.core.options import OPTIONS, Options, field_name, own_name
 from autobs.launch.files import read_text
 
 _PREFIX = "AUTOBS_"
@@ -30,8 +30,7 @@ def _read(flag: str, texts: Sequence[str], source: str) -> Any:
 
 
 def _flag(key: str) -> str:
-    flag = "--" + re.sub(r"[_\s]", "-", key.strip().lower()).lstrip("-")
-    return "--nproc" if flag == "--nproc-per-node" else flag
+    return own_name("--" + re.sub(r"[_\s]", "-", key.strip().lower()).lstrip("-"))
 
 
 def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autobs.core.errors import UsageError
-from autobs.core.options import whole
+from autobs.core.readers import read, whole
 from autobs.launch.slurm import Slurm
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
@@ -34,12 +34,13 @@ def find_shape(given: Mapping[str, str | None], slurm: Slurm | None) -> Shape:
     host, port = _split(endpoint) if endpoint else (given.get("--master-addr"), given.get("--master-port"))
     if not (host := host or (step.host(0) if step else None)):
         raise UsageError(f"the {nodes} nodes have no address to meet at", "add --master-addr HOST and --node-rank N")
-    default_port = _C10D_PORT if backend == "c10d" else _STATIC_PORT
-    number = _whole("the port", port, 1, 65535) if port else None if step and not endpoint else default_port
+    usual_port = _C10D_PORT if backend == "c10d" else _STATIC_PORT
+    default_port = None if step and not endpoint else usual_port
+    number = read(whole(1, 65535), port, "the port") if port else default_port
     if backend == "c10d" and endpoint:
         return Shape(nodes, None, host, number)
     rank = given.get("--node-rank") or (str(step.node_rank) if step else None)
-    return Shape(nodes, _whole("--node-rank", rank or "0", 0, nodes - 1), host, number)
+    return Shape(nodes, read(whole(0, nodes - 1), rank or "0", "--node-rank"), host, number)
 
 
 def _check_srun(slurm: Slurm, nodes: int) -> None:
@@ -66,7 +67,7 @@ def _node_count(text: str | None) -> int | None:
             f"an elastic --nnodes {text} cannot be probed: the size and rate depend on the number of devices",
             f"give one number, such as --nnodes {high}",
         )
-    return _whole("--nnodes", low, 1, 100_000)
+    return read(whole(1, 100_000), low, "--nnodes")
 
 
 def _split(endpoint: str) -> tuple[str, str | None]:
@@ -74,10 +75,3 @@ def _split(endpoint: str) -> tuple[str, str | None]:
     if not match:
         raise UsageError(f"--rdzv-endpoint cannot be {endpoint!r}", "give HOST or HOST:PORT")
     return match[1] or match[3], match[2] or match[4]
-
-
-def _whole(what: str, text: str, low: int, high: int) -> int:
-    try:
-        return whole(low, high)(text)
-    except ValueError as wanted:
-        raise UsageError(f"{what} cannot be {text[:80]!r}", f"give {wanted}") from None

@@ -14,19 +14,14 @@ def rows(plan: Plan) -> list[tuple[str, str]]:
     factors += [f"{plan.grad_accum} accumulated"] * (plan.grad_accum > 1)
     before = plan.default_batch_size * plan.default_grad_accum * plan.world_size
     rate = _change(*(f"{lr:.4g}" if lr else "unknown" for lr in (plan.default_lr, plan.lr)))
+    accumulation = f"{plan.default_grad_accum} -> {plan.grad_accum}"
     table = {
         "batch size": f"{size} on each device, limited by {plan.limited_by}",
         "learning rate": f"{rate} ({plan.lr_rule})",
-        "accumulation": plan.grad_accum != plan.default_grad_accum
-        and f"{plan.default_grad_accum} -> {plan.grad_accum}",
+        "accumulation": accumulation if plan.grad_accum != plan.default_grad_accum else "",
         "global batch": f"{_change(str(before), str(plan.global_batch_size))} ({' x '.join(factors)})",
         "steps an epoch": f"{plan.steps_per_epoch:,}" if plan.steps_per_epoch else "unknown",
-        "memory": plan.peak_bytes
-        and plan.limit_bytes
-        and (
-            f"{format_bytes(plan.peak_bytes)} of {format_bytes(plan.limit_bytes)} "
-            f"({plan.peak_bytes / plan.limit_bytes:.0%}) on {plan.device}"
-        ),
+        "memory": _memory_used(plan),
     }
     return [(label, value) for label, value in table.items() if value]
 
@@ -39,6 +34,13 @@ def memory_of(row: TrialRow) -> str:
     if row.outcome == "oom" and row.peak_bytes <= row.budget_bytes:  # The allocation that failed is not in the peak.
         return f"over {format_bytes(row.budget_bytes)}" if row.budget_bytes else ""
     return f"{format_bytes(row.peak_bytes)} of {format_bytes(row.budget_bytes)}" if row.budget_bytes else ""
+
+
+def _memory_used(plan: Plan) -> str:
+    peak, limit = plan.peak_bytes, plan.limit_bytes
+    if not (peak and limit):
+        return ""
+    return f"{format_bytes(peak)} of {format_bytes(limit)} ({peak / limit:.0%}) on {plan.device}"
 
 
 def _change(old: str, new: str) -> str:

@@ -4,24 +4,20 @@ An import cannot be undone, so each is tried in a fork. If it went well the fork
 parent's place, and if not it exits.
 """
 
-import contextlib
 import gc
 import os
 import select
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import psutil
 
 from autobs.core.protocol import Program
-from autobs.probe import environment, imports
+from autobs.probe import environment, forking, imports
 from autobs.probe.leading import Import, leading_imports
 
-_DEVICE_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
-_HARMLESS_THREADS = ("jemalloc_bg_thd",)  # It restarts itself after a fork.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _GOOD, _SKIP, _STOP = b"g", b"s", b"x"
 
@@ -103,7 +99,7 @@ class Preloader:
         complete = _run(statements)
         if not had_check:
             del os.environ[_NVML_CHECK]
-        if imports.user_files() != users or psutil.Process().children() or not _forks_safely():
+        if imports.user_files() != users or psutil.Process().children() or not forking.is_safe():
             return _STOP
         return _GOOD if complete and self._read.isdisjoint(self._program.varying) else _SKIP
 
@@ -129,26 +125,3 @@ def _await(process: int, pipe: int, timeout: float) -> bytes:
         if worked - (earlier or 0) < timeout / 20:
             return _STOP
     return os.read(pipe, 1) or _STOP
-
-
-def _forks_safely() -> bool:
-    torch = sys.modules.get("torch")
-    if not (child := os.fork()):
-        backends = [getattr(torch, name, None) for name in ("cuda", "xpu")]
-        os._exit(any(backend and backend._is_in_bad_fork() for backend in backends))
-    if os.waitpid(child, 0)[1] or threading.active_count() > 1:
-        return False
-    # Libraries that prepare for a fork have stopped their threads by now.
-    threads = [_read_link_or_text(f"/proc/self/task/{task}/comm") for task in os.listdir("/proc/self/task")]
-    files = [_read_link_or_text(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
-    others = [name for name in threads if name and name not in _HARMLESS_THREADS]
-    return len(others) == 1 and not any(file.startswith(_DEVICE_FILES) for file in files)
-
-
-def _read_link_or_text(path: str) -> str:
-    with contextlib.suppress(OSError):
-        if os.path.islink(path):
-            return os.readlink(path)
-        with open(path) as file:
-            return file.read().strip()
-    return ""

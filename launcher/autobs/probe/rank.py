@@ -9,11 +9,13 @@ import threading
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from autobs.core import variables
+from autobs.core.oom import is_out_of_memory
 from autobs.core.protocol import STACK_SIGNAL, Program, Request, output_file, stack_file
 from autobs.probe import child, environment, imports, overlay, parsers, rendezvous, script
+from autobs.probe.errors import failure_of
 from autobs.probe.patching import when_imported
 from autobs.probe.preload import Speculation
-from autobs.probe.reporter import Reporter, failure_of
+from autobs.probe.reporter import Reporter
 from autobs.probe.watch.host import HostMeter
 
 if TYPE_CHECKING:
@@ -47,13 +49,14 @@ def run(program: Program, request: Request, rank: int, speculation: Speculation,
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)
-        if status and stop.__context__ and watching and failure_of(stop).cause.too_large:
+        if status and stop.__context__ and watching and is_out_of_memory(stop):
             watching[0].meter.fail(stop)
     except BaseException as error:
-        sys.stderr.write(failure_of(error).traceback)
+        failure = failure_of(error)
+        sys.stderr.write(failure.traceback)
         if watching:
             watching[0].meter.fail(error)
-        reporter.halt(failure=failure_of(error))
+        reporter.halt(failure=failure)
     if os.getpid() != process:  # The script forked, and this is its child.
         os._exit(status)
     if watching and not status:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from autobs.core import variables
 from autobs.core.arguments import ACCUM_TEMPLATE, Setting
@@ -32,7 +33,7 @@ class Accumulation:
     def edits(self, steps: int | None) -> tuple[Edit, ...]:
         if not (self.setting and self.setting.value and self.steps and steps):
             return ()
-        return (Edit(Role.ACCUM, self.setting, int(self.setting.value) * steps // self.steps),)
+        return (Edit.scaled(Role.ACCUM, self.setting, Fraction(steps, self.steps)),)
 
 
 def find_accumulation(evidence: Evidence, batch: BatchLever, reports: Mapping[int, Report]) -> Accumulation:

@@ -33,7 +33,7 @@ class BatchLever:
     def edits(self, size: int) -> tuple[Edit, ...]:
         if self.problem and size != self.default:
             raise self.problem
-        return (Edit(Role.BATCH, self.setting, int(size * self.factor)),) if self.setting else ()
+        return (Edit.scaled(Role.BATCH, self.setting, Fraction(size, self.default)),) if self.setting else ()
 
     def size_in(self, trial: Trial) -> int | None:
         """The size that `trial` asked for, or None if it asked through another setting."""

@@ -8,8 +8,9 @@ from functools import cached_property
 from autobs.core import variables
 from autobs.core.choice import Choice, Role
 from autobs.core.errors import LaunchError, UsageError
-from autobs.core.options import LARGEST_BATCH, Goal
+from autobs.core.options import Goal
 from autobs.core.protocol import Loader
+from autobs.core.readers import LARGEST_BATCH
 from autobs.core.scaling import accumulation_for, divisors
 from autobs.core.script.accumulation import find_accumulation
 from autobs.core.script.batch import find_batch_lever

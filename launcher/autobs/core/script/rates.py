@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from autobs.core.arguments import LR_TEMPLATE, Setting
 from autobs.core.choice import Choice, Edit, Role
 from autobs.core.errors import LaunchError
+from autobs.core.protocol import Report
 from autobs.core.script import names
 from autobs.core.script.evidence import Evidence, listing
 from autobs.core.trial import Trial
@@ -36,7 +37,7 @@ class RateLever:
     def edits(self, scale: float) -> tuple[Edit, ...]:
         if self.problem and scale != 1:
             raise self.problem
-        return tuple(Edit(Role.LR, setting, (setting.value or 0) * scale) for setting in self.settings)
+        return tuple(Edit.scaled(Role.LR, setting, scale) for setting in self.settings)
 
 
 def find_rate_lever(evidence: Evidence, trials: Sequence[Trial]) -> RateLever:
@@ -97,17 +98,18 @@ def _numbers(evidence: Evidence) -> list[Setting]:
     return [s for s in evidence.settings if (s.value or 0) > 0 and not s.is_like(names.NOT_A_RATE)]
 
 
-def _guess(settings: Sequence[Setting], default: float | None) -> RateLever:
+def _guess(settings: Sequence[Setting], default: float | None = None, case: Case = Case.UNPROVEN) -> RateLever:
     main_first = tuple(sorted(settings, key=lambda setting: not setting.is_like(names.MAIN_RATE)))
-    return RateLever(Case.UNPROVEN, float(main_first[0].value or 0) if settings else default, main_first)
+    return RateLever(case, float(main_first[0].value or 0) if settings else default, main_first)
 
 
 def _judge_alone(lever: RateLever, choice: Choice, rates: Sequence[float]) -> RateLever:
     given = [edit for edit in choice.edits_of(Role.LR) if any(_same(edit.value, rate) for rate in rates)]
-    return replace(_guess([edit.setting for edit in given], None), case=Case.SCALED) if given else lever
+    return _guess([edit.setting for edit in given], case=Case.SCALED) if given else lever
 
 
 def _judge(lever: RateLever, base: Trial, trial: Trial, evidence: Evidence) -> RateLever:
+    """Sorts the optimizer's rates by how they moved from `base` to `trial`: as asked, not at all, or otherwise."""
     asked = _scale(trial) / _scale(base)
     pairs = zip(base.report.rates, trial.report.rates, strict=False)
     moves = [(old, new / old) for old, new in pairs if old]
@@ -120,21 +122,29 @@ def _judge(lever: RateLever, base: Trial, trial: Trial, evidence: Evidence) -> R
 
     if rescaled:
         if as_given := [s for s in lever.settings if _reaches(s, followed) and not _reaches(s, rescaled)]:
-            return replace(_guess(as_given, None), case=Case.SCALED)
+            return _guess(as_given, case=Case.SCALED)
         twice = evidence.first.variables_read and any(_same(move, asked**2) for _, move in moves)
         return RateLever(Case.FROM_VARIABLES if twice else Case.BY_SCRIPT, as_built)
-    if not followed and (evidence.options.lr_arg or evidence.template(LR_TEMPLATE)):
-        return lever  # The user named it, and the script may apply it only at each step.
     if not followed:
-        # A flag with no default leaves the rate to a config file, and may still override it.
-        main = [s for s in evidence.settings if s.value != 0 and s.is_like(names.MAIN_RATE)]
-        spare = _guess([replace(setting, value=setting.value or as_built) for setting in main[:1]], None)
-        untried = as_built and spare.settings and spare.settings != lever.settings
-        return spare if untried else RateLever(Case.STUCK, as_built or moves[0][0])
+        return _second_guess(lever, as_built, evidence) or RateLever(Case.STUCK, moves[0][0])
     effective = [s for s in lever.settings if _reaches(s, followed) or not _reaches(s, stuck)]
     if not effective:  # The rates followed, but through none of the settings.
-        return RateLever(Case.FROM_VARIABLES, as_built or moves[0][0] / _scale(base))
-    return replace(_guess(effective, None), case=Case.PARTLY_SCALED if stuck else Case.SCALED)
+        return RateLever(Case.FROM_VARIABLES, moves[0][0] / _scale(base))
+    return _guess(effective, case=Case.PARTLY_SCALED if stuck else Case.SCALED)
+
+
+def _second_guess(lever: RateLever, as_built: float | None, evidence: Evidence) -> RateLever | None:
+    """What is left to try when `lever` moved no rate."""
+    if evidence.options.lr_arg or evidence.template(LR_TEMPLATE):
+        return lever  # The user named it, and the script may apply it only at each step.
+    # A flag with no default leaves the rate to a config file, and may still override it.
+    main = [s for s in evidence.settings if s.value != 0 and s.is_like(names.MAIN_RATE)]
+    spare = _guess([replace(setting, value=setting.value or as_built) for setting in main[:1]])
+    return spare if as_built and spare.settings and spare.settings != lever.settings else None
+
+
+def have_same_rates(one: Report, other: Report) -> bool:
+    return all(map(_same, one.rates, other.rates))
 
 
 def _scale(trial: Trial) -> float:

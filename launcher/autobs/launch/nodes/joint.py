@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from autobs.core.choice import Choice
 from autobs.core.protocol import Depth
-from autobs.core.trial import Trial, Verdict, is_echo, merge
+from autobs.core.trial import Trial, Verdict, merge
 from autobs.launch import ports
 from autobs.launch.nodes.link import Message
 from autobs.launch.nodes.team import Team
@@ -28,9 +28,6 @@ def lead(team: Team, workshop: Workshop, choice: Choice | None, depth: Depth) ->
             trials = _collect(team, running, number)
             team.say(do="stop", number=number)
     team.wait(lambda: all(message.get("stopped") == number for message in team.heard.values()))
-    if any(trial.report.stale_import for trial in trials):
-        workshop.stop_speculating()
-        return lead(team, workshop, choice, depth)
     return _combine(trials)
 
 
@@ -54,9 +51,8 @@ def _take_part(team: Team, workshop: Workshop, order: Message) -> None:
     if not order["speculates"]:
         workshop.stop_speculating()
     choice = order["choice"] and team.read(Choice, order["choice"])
-    with workshop.start(
-        choice, team.read(Depth, order["depth"]), _span(team, team.read(int, order["port"]))
-    ) as running:
+    depth, port = team.read(Depth, order["depth"]), team.read(int, order["port"])
+    with workshop.start(choice, depth, _span(team, port)) as running:
         trial = None
         # Its ranks stay until all have a verdict, or the others would only see them go.
         while team.heard[0] == order:
@@ -64,11 +60,8 @@ def _take_part(team: Team, workshop: Workshop, order: Message) -> None:
             if not trial:
                 trial = running.poll()
                 log = trial and trial.log and f"{trial.log} on {socket.gethostname()}"
-                team.say(
-                    number=order["number"],
-                    stalled=running.is_stalled,
-                    trial=trial and replace(trial, log=log or ""),
-                )
+                told = trial and replace(trial, log=log or "")
+                team.say(number=order["number"], stalled=running.is_stalled, trial=told)
             time.sleep(POLL_SECONDS)
 
 
@@ -87,7 +80,7 @@ def _collect(team: Team, running: RunningTrial, number: int) -> list[Trial]:
         if 0 not in trials and (own := running.poll()):
             trials[0] = own
         if failed := [trial for trial in trials.values() if _has_failed(trial)]:
-            patience = ECHO_SECONDS if all(is_echo(trial.failure) for trial in failed) else 0
+            patience = ECHO_SECONDS if all(trial.failure.is_echo for trial in failed) else 0
             give_up = min(give_up, time.monotonic() + patience)
         # One node's download is progress for all who wait for it.
         elif running.is_stalled and all(peer in trials or said.get(peer, {}).get("stalled") for peer in team.heard):
@@ -104,6 +97,6 @@ def _has_failed(trial: Trial) -> bool:
 
 
 def _combine(trials: Sequence[Trial]) -> Trial:
-    lead = min(trials, key=lambda trial: (not _has_failed(trial), is_echo(trial.failure), not trial.fits))
+    lead = min(trials, key=lambda trial: (not _has_failed(trial), trial.failure.is_echo, not trial.fits))
     notes = tuple(dict.fromkeys(note for trial in trials for note in trial.notes))
     return replace(lead, report=merge([trial.report for trial in trials], lead.report), notes=notes)

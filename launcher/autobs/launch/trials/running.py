@@ -1,32 +1,19 @@
 """Follows one trial's ranks until there is a verdict."""
 
-import contextlib
-import json
-import os
 import re
 import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from autobs.core.oom import Cause, classify_text
-from autobs.core.protocol import (
-    REPORTS_FILE,
-    STACK_SIGNAL,
-    Failure,
-    Report,
-    Request,
-    Stage,
-    output_file,
-    stack_file,
-)
-from autobs.core.records import load
-from autobs.core.trial import Trial, Verdict, is_echo, merge, verdict_for
+from autobs.core.protocol import Failure, Report, Request, Stage, output_file
+from autobs.core.trial import Trial, Verdict, merge, verdict_for
 from autobs.core.units import GIB, count
-from autobs.launch.trials import scratch, writes
+from autobs.launch.trials import scratch, stacks, writes
 from autobs.launch.trials.guard import Guard, Room
+from autobs.launch.trials.inbox import Inbox
 from autobs.launch.trials.keeper import Keeper
 from autobs.launch.trials.logs import Logs, tail
 
@@ -49,10 +36,8 @@ class RunningTrial:
     ) -> None:
         self._keeper, self._folder, self._trial = keeper, Path(request.folder), blank
         self._room, self._timeout, self._logs, self._pulse = room, timeout, logs, pulse
-        self._reports = [Report() for _ in request.ranks]
-        self._fields: list[dict[str, Any]] = [{} for _ in request.ranks]
-        self._offset = self._scratch_bytes = 0
-        self._ended: list[int] = []  # The ranks that failed, in order.
+        self._inbox = Inbox(self._folder, len(request.ranks))
+        self._scratch_bytes = 0
         self._started = self._progressed = self._surveyed = time.monotonic()
         self._give_up_evaluation = self._give_up_cause = float("inf")
         self._early_note: tuple[str, ...] | None = None
@@ -60,12 +45,12 @@ class RunningTrial:
         self._guard = Guard(keeper.process.pid, room)
 
     @property
-    def imports(self) -> tuple[str, ...]:
-        return max((report.imports for report in self._reports), key=len)
+    def _reports(self) -> list[Report]:
+        return self._inbox.reports
 
     @property
-    def found_stale_import(self) -> bool:
-        return any(report.stale_import for report in self._reports)
+    def imports(self) -> tuple[str, ...]:
+        return max((report.imports for report in self._reports), key=len)
 
     @property
     def is_stalled(self) -> bool:
@@ -83,19 +68,19 @@ class RunningTrial:
         if self._keeper.process.poll() is not None:
             raise self._keeper.lost()
         self._read()
-        now, reports = time.monotonic(), self._reports
-        if self.found_stale_import:
+        now, reports, failed = time.monotonic(), self._reports, self._inbox.failed
+        if any(report.stale_import for report in reports):
             return replace(self._trial, report=Report(stale_import=True))
-        if causes := [rank for rank in self._ended if not is_echo(self._failure(rank))]:
+        if causes := [rank for rank in failed if not self._failure(rank).is_echo]:
             return self._failed(causes[0], self._failure(causes[0]))
-        if all(
-            report.done or report.exit_status == 0 or rank in self._ended for rank, report in enumerate(reports)
-        ) and (not self._ended or any(report.exit_status == 0 for report in reports)):
+        others = [report for rank, report in enumerate(reports) if rank not in failed]
+        is_explained = not failed or any(report.exit_status == 0 for report in reports)  # A rank left in good order.
+        if is_explained and all(report.done or report.exit_status == 0 for report in others):
             return self._finished()
-        if self._ended:
+        if failed:
             self._give_up_cause = min(self._give_up_cause, now + ECHO_SECONDS)
             if now > self._give_up_cause:
-                return self._failed(self._ended[0], self._failure(self._ended[0]))
+                return self._failed(failed[0], self._failure(failed[0]))
         if failure := self._guard.memory_failure():
             return self._failed(0, failure)
         if any(report.settled for report in reports):
@@ -107,20 +92,8 @@ class RunningTrial:
         return None
 
     def _read(self) -> None:
-        with contextlib.suppress(FileNotFoundError), (self._folder / REPORTS_FILE).open("rb") as file:
-            file.seek(self._offset)
-            changed = set()
-            for line in file.read().split(b"\n")[:-1]:
-                self._offset, self._progressed = self._offset + len(line) + 1, time.monotonic()
-                changes = json.loads(line)
-                rank = changes.pop("rank")
-                if changes and rank not in self._ended:
-                    self._fields[rank] |= changes
-                    changed.add(rank)
-                    if changes.get("failure") or changes.get("exit_status"):
-                        self._ended.append(rank)
-            for rank in changed:
-                self._reports[rank] = load(Report, self._fields[rank])
+        if self._inbox.read():
+            self._progressed = time.monotonic()
         if self._early_note is None and any(report.stage is Stage.TRAINING for report in self._reports):
             self._early_note = writes.early_note(str(self._folder), scratch.sizes_under(str(self._folder)))
 
@@ -170,21 +143,10 @@ class RunningTrial:
     def timed_out(self) -> Trial:
         if all(report.settled for report in self._reports):
             return self._finished("the script hung, perhaps only because a trial ended its epoch early")
-        for process in self._ranks:
-            with contextlib.suppress(OSError):
-                os.kill(process, STACK_SIGNAL)
-        time.sleep(0.3)
-        stacks: dict[str, list[int]] = {}
-        for rank in range(len(self._ranks)):
-            lines = tail(self._folder / stack_file(rank)).splitlines()[1:]
-            frames = [line for line in reversed(lines) if not re.search(r'autobs/probe/|"<frozen runpy>"', line)]
-            stacks.setdefault("\n".join(frames), []).append(rank)
-        where = "\n".join(
-            f"Rank {', '.join(map(str, ranks))} stood at:\n{stack}" for stack, ranks in stacks.items() if stack
-        )
         rank = min(range(len(self._ranks)), key=lambda each: self._reports[each].steps)
         report = self._reports[rank]
         summary = f"made no progress for {self._timeout:g} s while {report.stage}, after {count(report.steps, 'step')}"
+        where = stacks.describe(self._folder, self._ranks)
         return self._unsuccessful(Verdict.TIMEOUT, rank, Failure(Cause.AMBIGUOUS, summary, where))
 
     def _unsuccessful(self, verdict: Verdict, rank: int, failure: Failure) -> Trial:
@@ -194,6 +156,5 @@ class RunningTrial:
 
     def _result(self, verdict: Verdict, report: Report, notes: tuple[str, ...]) -> Trial:
         notes = (*self._trial.notes, *(self._early_note or ()), *notes)
-        return replace(
-            self._trial, verdict=verdict, report=report, seconds=time.monotonic() - self._started, notes=notes
-        )
+        seconds = time.monotonic() - self._started
+        return replace(self._trial, verdict=verdict, report=report, seconds=seconds, notes=notes)

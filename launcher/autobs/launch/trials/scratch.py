@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import tempfile
+from pathlib import Path
 
 import psutil
 
@@ -29,13 +30,9 @@ def room(scratch: str, host_bytes: int) -> int:
 
 
 def _is_in_memory(folder: str) -> bool:
-    mounts = [
-        each for each in psutil.disk_partitions(all=True) if f"{folder}/".startswith(f"{each.mountpoint.rstrip('/')}/")
-    ]
-    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in (
-        "tmpfs",
-        "ramfs",
-    )
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    nearest = next((kinds[each] for each in (Path(folder), *Path(folder).parents) if each in kinds), None)
+    return nearest in ("tmpfs", "ramfs")
 
 
 def sizes_under(folder: str) -> dict[str, int]:

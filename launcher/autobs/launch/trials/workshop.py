@@ -11,9 +11,9 @@ import psutil
 
 from autobs.core.choice import Choice
 from autobs.core.errors import LaunchError, UsageError
-from autobs.core.protocol import Card, Depth, Limits, Request
+from autobs.core.protocol import Card, Depth, Limits, Report, Request
 from autobs.core.records import load
-from autobs.core.trial import Trial
+from autobs.core.trial import RunTrial, Trial, Verdict
 from autobs.core.units import MIB, count
 from autobs.launch import host, ports
 from autobs.launch.job import Job
@@ -87,11 +87,18 @@ class Workshop:
 
     def run(self, choice: Choice | None, depth: Depth) -> Trial:
         """A trial on this node alone."""
-        while True:
-            with ports.bind() as port, self.start(choice, depth, Span(ports.number(port))) as running:
-                trial = running.wait()
-            if not trial.report.stale_import:
-                return trial
+        with ports.bind() as port, self.start(choice, depth, Span(ports.number(port))) as running:
+            return running.wait()
+
+    def faithful(self, run: RunTrial) -> RunTrial:
+        """`run`, repeated without early imports if the script turns out to prepare for one."""
+
+        def run_faithfully(choice: Choice | None, depth: Depth) -> Trial:
+            while (trial := run(choice, depth)).report.stale_import:
+                self.stop_speculating()
+            return trial
+
+        return run_faithfully
 
     @contextlib.contextmanager
     def start(self, choice: Choice | None, depth: Depth, span: Span) -> Iterator[RunningTrial]:
@@ -107,14 +114,11 @@ class Workshop:
         variables = tuple(ranks.variables_of(job, span, rank) | ours for rank in local)
         request = Request(folder, shared, args, variables, limits, depth)
         room = Room(self._host_bytes, self._counted, scratch.room(folder, self._host_bytes))
-        blank = Trial.begun(choice, span.nodes * job.nproc, self._notes)
+        blank = Trial(choice, Verdict.ERROR, Report(), ranks=span.nodes * job.nproc, notes=self._notes)
         running = RunningTrial(keeper, request, blank, room, job.options.trial_timeout, self._logs, self._pulse)
         yield running
         self._imports = running.imports if self._trials <= 2 else ()
-        if running.found_stale_import:
-            self.stop_speculating()
-        else:
-            keeper.end_trial(folder)
+        keeper.end_trial(folder)
 
     def _limits(self) -> Limits:
         job, options = self.job, self.job.options

@@ -9,9 +9,10 @@ import posix
 import stat
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
+from autobs.probe.overlay.entries import Entries, Entry, like
 from autobs.probe.overlay.tree import Place, Tree
 
 Call = Callable[..., Any]
@@ -57,12 +58,7 @@ def install(tree: Tree) -> None:
         if hasattr(os, name)
     }
     swaps[builtins.open] = _Redirected(builtins.open, calls.open_file, "io")
-    for abilities in (
-        os.supports_fd,
-        os.supports_dir_fd,
-        os.supports_follow_symlinks,
-        os.supports_effective_ids,
-    ):
+    for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         abilities |= {swaps[call] for call in abilities if call in swaps}
     _swap_everywhere(swaps)
 
@@ -100,7 +96,7 @@ class _Calls:
         def call(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
             if not isinstance(path, int):
                 place = self._find(path, dir_fd, follow and kwargs.get("follow_symlinks", True))
-                path = _like(path, route(place))
+                path = like(path, route(place))
             return getattr(posix, name)(path, *args, **kwargs)
 
         return call
@@ -140,15 +136,15 @@ class _Calls:
     def listdir(self, path: Any = None) -> Any:
         folder = self._folder(path)
         if not folder.is_merged:
-            return posix.listdir(_like(path, folder.current))
-        return [_like(path, os.path.basename(child.path)) for child in self._tree.children(folder)]
+            return posix.listdir(like(path, folder.current))
+        return [like(path, os.path.basename(child.path)) for child in self._tree.children(folder)]
 
     def scandir(self, path: Any = None) -> Any:
         folder = self._folder(path)
         if folder.current == folder.path and not folder.is_merged and os.getcwd() == posix.getcwd():
             return posix.scandir(path)
         shown = "" if isinstance(path, int) else "." if path is None else os.fspath(path)
-        return _Entries([_Entry(shown, child.path) for child in self._tree.children(folder)])
+        return Entries([Entry(shown, child.path) for child in self._tree.children(folder)])
 
     def remove(self, path: Any, *, folder: bool, dir_fd: int | None = None) -> None:
         self._tree.remove(self._find(path, dir_fd, follow=False), folder)
@@ -162,56 +158,6 @@ class _Calls:
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
         posix.symlink(src, self._tree.for_creating(self._find(dst, dir_fd, follow=False)))
-
-
-class _Entry:
-    """`os.DirEntry`, which cannot be made from Python."""
-
-    def __init__(self, folder: Any, whole: str) -> None:
-        self.name = _like(folder, os.path.basename(whole))
-        self.path, self._whole = os.path.join(folder, self.name), whole
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._whole, follow_symlinks=follow_symlinks)
-
-    def inode(self) -> int:
-        return os.lstat(self._whole).st_ino
-
-    def is_symlink(self) -> bool:
-        return os.path.islink(self._whole)
-
-    def is_junction(self) -> bool:
-        return False
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self._whole) and (follow_symlinks or not self.is_symlink())
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self._whole) and (follow_symlinks or not self.is_symlink())
-
-
-class _Entries(Iterator[_Entry]):
-    def __init__(self, entries: list[_Entry]) -> None:
-        self._entries = iter(entries)
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-def _like(given: Any, path: str) -> Any:
-    return os.fsencode(path) if isinstance(given, bytes) else path
 
 
 def _path_of(descriptor: int) -> str:

@@ -110,7 +110,7 @@ class Tree:
                 return Place(whole, whole)
             if stat.S_ISLNK(place.mode) and (follow or names):
                 if (links := links + 1) > _MOST_LINKS:
-                    raise failure(errno.ELOOP)
+                    raise _error(errno.ELOOP)
                 target = posix.readlink(place.current)
                 names += target.split("/")[::-1]
                 trail = trail[:1] if target.startswith("/") else trail
@@ -138,7 +138,7 @@ class Tree:
 
     def for_creating(self, place: Place) -> str:
         if place.mode and not place.is_direct:
-            raise failure(errno.EEXIST)
+            raise _error(errno.EEXIST)
         return self._prepare(place)
 
     def for_writing(self, place: Place, keep_content: bool = True) -> str:
@@ -156,31 +156,31 @@ class Tree:
         if place.is_direct and (parent.is_direct or parent.real):
             return place.path
         if not stat.S_ISDIR(parent.mode):
-            raise failure(errno.ENOTDIR if parent.mode else errno.ENOENT)
+            raise _error(errno.ENOTDIR if parent.mode else errno.ENOENT)
         self._make_folders(os.path.dirname(place.copy))
         return place.copy
 
     def remove(self, place: Place, folder: bool) -> None:
-        self._remove(place, folder)
-        self._changed()
+        if not place.is_direct:
+            self._check_removal(place, folder)
+            self._hide(place)
+        if place.is_direct or place.written:
+            (posix.rmdir if folder else posix.unlink)(place.copy)
+        if not stat.S_ISREG(place.mode):
+            self._changed()
 
     def rename(self, old: Place, new: Place) -> None:
         self._rename(old, new)
-        self._changed()
+        if not stat.S_ISREG(old.mode) or (new.mode and not stat.S_ISREG(new.mode)):
+            self._changed()
 
-    def _remove(self, place: Place, folder: bool) -> None:
-        if place.is_direct:
-            return posix.rmdir(place.path) if folder else posix.unlink(place.path)
+    def _check_removal(self, place: Place, folder: bool) -> None:
         if not place.mode:
-            raise failure(errno.ENOENT)
+            raise _error(errno.ENOENT)
         if stat.S_ISDIR(place.mode) != folder:
-            raise failure(errno.ENOTDIR if folder else errno.EISDIR)
+            raise _error(errno.ENOTDIR if folder else errno.EISDIR)
         if folder and any(self.children(place)):
-            raise failure(errno.ENOTEMPTY)
-        self._hide(place)
-        if place.written:
-            posix.rmdir(place.copy) if folder else posix.unlink(place.copy)
-        return None
+            raise _error(errno.ENOTEMPTY)
 
     def _hide(self, place: Place) -> None:
         if place.real and not place.is_direct:
@@ -192,11 +192,11 @@ class Tree:
             return posix.rename(old.path, new.path)
         is_folder = stat.S_ISDIR(old.mode)
         if not old.mode:
-            raise failure(errno.ENOENT)
+            raise _error(errno.ENOENT)
         if old.path == new.path:
             return None
         if _is_under(new.path, old.path):
-            raise failure(errno.EINVAL)
+            raise _error(errno.EINVAL)
         self._prepare(new)
         if new.mode and (is_folder or stat.S_ISDIR(new.mode)):
             self.remove(new, is_folder)
@@ -218,7 +218,7 @@ class Tree:
         return self._hide(old)
 
 
-def failure(number: int) -> OSError:
+def _error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 

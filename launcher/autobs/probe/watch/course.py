@@ -18,13 +18,8 @@ _PREFETCHED_STEPS = 4
 class Course:
     def __init__(self, reporter: Reporter, meter: Meter, loaders: Loaders, expects_more: Callable[[], bool]) -> None:
         """`expects_more` tells whether an allocation is known to be still to come."""
-        self._reporter, self._meter, self._loaders, self._expects_more = (
-            reporter,
-            meter,
-            loaders,
-            expects_more,
-        )
-        self._vote = Vote()
+        self._reporter, self._meter, self._loaders = reporter, meter, loaders
+        self._expects_more, self._vote = expects_more, Vote()
         self.is_timing = False
         self.has_evaluated = False
 

@@ -55,10 +55,8 @@ class HostMeter:
         self.workers_bytes = max(self.workers_bytes, total)
 
     def enforce(self) -> None:
-        stacks = _THREAD_STACK * (
-            16 + 2 * int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or os.cpu_count() or 1)
-        )
-        self._cap(self.budget + stacks)
+        threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or os.cpu_count() or 1)
+        self._cap(self.budget + _THREAD_STACK * (16 + 2 * threads))  # Stacks are reserved, and hardly touched.
 
     def release(self) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, self._original_cap)

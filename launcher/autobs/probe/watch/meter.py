@@ -8,7 +8,8 @@ from typing import NoReturn
 from autobs.core.oom import Cause
 from autobs.core.protocol import Failure, Limits, Memory
 from autobs.core.units import format_bytes
-from autobs.probe.reporter import Reporter, failure_of
+from autobs.probe.errors import failure_of
+from autobs.probe.reporter import Reporter
 from autobs.probe.watch.card import CardMeter
 from autobs.probe.watch.host import DEFAULT_MARGIN, HostMeter
 
@@ -59,13 +60,9 @@ class Meter:
         needs = (
             ("it", memory.peak_bytes, memory.budget_bytes),
             ("its loader's /dev/shm", queued, limits.shm_bytes),
-            (
-                "its loader's host memory",
-                queued + self._host.workers_bytes,
-                limits.host_bytes * (1 - DEFAULT_MARGIN),
-            ),
+            ("its loader's host memory", queued + self._host.workers_bytes, limits.host_bytes * (1 - DEFAULT_MARGIN)),
         )
-        too_much = (
-            f"{what} needs {format_bytes(need)} of {format_bytes(room)}" for what, need, room in needs if need > room
-        )
-        return next(too_much, "")
+        for what, need, room in needs:
+            if need > room:
+                return f"{what} needs {format_bytes(need)} of {format_bytes(room)}"
+        return ""

@@ -1,0 +1,84 @@
+"""Readers of the values that people type. Each takes text, and raises ValueError with what it wanted instead."""
+
+import enum
+import math
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from autobs.core.arguments import is_name
+from autobs.core.errors import UsageError, nearest
+from autobs.core.units import MIB, TIB, parse_bytes
+
+Value = TypeVar("Value")
+Reader = Callable[[str], Value]
+
+LARGEST_BATCH = 2**31
+
+
+def read(reader: Reader[Value], text: str, source: str) -> Value:
+    try:
+        return reader(text.strip())
+    except ValueError as wanted:
+        raise UsageError(f"{source} cannot be {text[:80]!r}", f"give {wanted}") from None
+
+
+def whole(low: int = 1, high: int = LARGEST_BATCH) -> Reader[int]:
+    def reader(text: str) -> int:
+        digits = text.replace("_", "").removesuffix(".0")
+        if not (digits.isdecimal() and len(digits) < 20 and low <= int(digits) <= high):
+            raise ValueError(f"a whole number from {low} to {high:,}")
+        return int(digits)
+
+    return reader
+
+
+def real(low: float, high: float, wanted: str) -> Reader[float]:
+    def reader(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise ValueError(wanted)
+        return value
+
+    return reader
+
+
+def one_of(kind: type[enum.StrEnum]) -> Reader[enum.StrEnum]:
+    def reader(text: str) -> enum.StrEnum:
+        word = text.lower().replace("_", "-")
+        if word not in list(kind):
+            raise ValueError(f"one of {', '.join(kind)}; the nearest is {nearest(word, kind)}")
+        return kind(word)
+
+    return reader
+
+
+def memory(text: str) -> int:
+    if not MIB <= (size := parse_bytes(text)) <= 1024 * TIB:
+        raise ValueError("a size from 1MiB to 1024TiB with its unit, such as 2GiB")
+    return size
+
+
+def ranks(text: str) -> int | str:
+    return text.lower() if text.lower() in ("auto", "cpu", "gpu", "xpu") else whole(1, 1024)(text)
+
+
+def name(text: str) -> str:
+    if not is_name(text.removesuffix("=")):
+        raise ValueError("the name of one of the script's settings, such as --batch-size or data.batch_size=")
+    return text
+
+
+def path(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError("a path")
+    return os.path.expanduser(text)
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("true or false")
+    return text.lower() in ("1", "true", "yes", "on")

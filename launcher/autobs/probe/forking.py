@@ -1,0 +1,32 @@
+"""Whether this process can still be forked: a child has no use of its parent's devices or threads."""
+
+import contextlib
+import os
+import sys
+import threading
+
+_DEVICE_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
+_HARMLESS_THREADS = ("jemalloc_bg_thd",)  # It restarts itself after a fork.
+
+
+def is_safe() -> bool:
+    torch = sys.modules.get("torch")
+    if not (child := os.fork()):
+        backends = [getattr(torch, name, None) for name in ("cuda", "xpu")]
+        os._exit(any(backend and backend._is_in_bad_fork() for backend in backends))
+    if os.waitpid(child, 0)[1] or threading.active_count() > 1:
+        return False
+    # Libraries that prepare for a fork have stopped their threads by now.
+    threads = [_read_link_or_text(f"/proc/self/task/{task}/comm") for task in os.listdir("/proc/self/task")]
+    files = [_read_link_or_text(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+    others = [name for name in threads if name and name not in _HARMLESS_THREADS]
+    return len(others) == 1 and not any(file.startswith(_DEVICE_FILES) for file in files)
+
+
+def _read_link_or_text(path: str) -> str:
+    with contextlib.suppress(OSError):
+        if os.path.islink(path):
+            return os.readlink(path)
+        with open(path) as file:
+            return file.read().strip()
+    return ""
