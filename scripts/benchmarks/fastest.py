@@ -1,66 +1,63 @@
-"""Compares `--goal fastest` on the demo's network with a sweep of sizes, on one CPU thread."""
+"""Compares `--goal fastest` with a sweep of sizes, on one CPU thread."""
 
+import argparse
+import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
-import time
-from pathlib import Path
+from collections.abc import Iterable
 
+import cpu_loop
 import torch
-from torch import nn
-from torch.nn import functional as F
-from torch.utils.data import DataLoader
+import torch._dynamo  # Every optimizer imports it, so each fork would.
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
-sys.path.insert(0, str(EXAMPLES))
-
-from digits import make_datasets, make_model  # noqa: E402
-
-SEARCHES, ROUNDS, STEPS = 3, 5, 3
+SEARCHES, WARM_UP, STEPS = 5, 2, 5
+SIZES = {round(2 ** (quarter / 4)) for quarter in range(37)}
+ROUNDS, FINALISTS, FINAL_ROUNDS = 4, 5, 12
 
 
-def search() -> int:
-    command = [
-        sys.executable,
-        "-m",
-        "autobs",
-        EXAMPLES / "digits.py",
-        "--goal",
-        "fastest",
-        "--json",
-        "--",
-        "--batch-size=1",
-    ]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)["batch_size"]
+def search(network: str) -> tuple[int, int]:
+    """The choice, and the trials that it took."""
+    command = [sys.executable, "-m", "autobs", cpu_loop.__file__, "--goal", "fastest", "--json", "--", network]
+    plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return plan["batch_size"], len(plan["trials"])
 
 
-def sweep(choices: list[int]) -> dict[int, float]:
-    """Samples a second at four sizes in each doubling, taken in turns so that a busy minute slows all alike."""
-    torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    dataset, model = make_datasets()[0], nn.parallel.DistributedDataParallel(make_model())
-    optimizer = torch.optim.AdamW(model.parameters())
-    sizes = {*choices, *(round(2 ** (quarter / 4)) for quarter in range(37))}
-    seconds: dict[int, list[float]] = {size: [] for size in sorted(sizes)}
-    for size in list(seconds) * ROUNDS:
-        batches = iter(DataLoader(dataset, size, shuffle=True))
-        for step in range(1 + STEPS):
-            start = time.perf_counter()
-            images, labels = next(batches)
-            optimizer.zero_grad()
-            F.cross_entropy(model(images), labels).backward()
-            optimizer.step()
-            seconds[size] += [time.perf_counter() - start] * (step > 0)
-    return {size: size / statistics.median(times) for size, times in seconds.items()}
+def speed(network: str, size: int) -> float:
+    return size / statistics.median(itertools.islice(cpu_loop.step_seconds(network, size), WARM_UP, WARM_UP + STEPS))
+
+
+def sweep(network: str, sizes: Iterable[int], rounds: int) -> dict[int, list[float]]:
+    """Each timing has a process of its own, because a heap remembers earlier sizes."""
+    speeds: dict[int, list[float]] = {size: [] for size in sorted(sizes)}
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for size in list(speeds) * rounds:  # In turns, so that a slow spell spoils one round at most.
+            speeds[size].append(pool.apply(speed, (network, size)))
+    return speeds
+
+
+def compare(network: str) -> None:
+    searches = [search(network) for _ in range(SEARCHES)]
+    first = sweep(network, SIZES, ROUNDS)
+    leaders = sorted(first, key=lambda size: max(first[size]))[-FINALISTS:]
+    # Afresh, since the best of many noisy figures is too high.
+    final = sweep(network, {*leaders, *(size for size, _ in searches)}, FINAL_ROUNDS)
+    speeds = {size: statistics.mean(sorted(timings)[-3:]) for size, timings in final.items()}
+    best = max(speeds, key=speeds.__getitem__)
+    print(f"{network}: the sweep's best is {best}, at {speeds[best]:,.0f} samples/s")
+    for size, trials in searches:
+        print(f"  autobs chose {size} in {trials} trials: {speeds[size] / speeds[best]:.1%} of the best")
+    print("  the sweep:", ", ".join(f"{size}: {max(timings):.0f}" for size, timings in first.items()), flush=True)
 
 
 if __name__ == "__main__":
-    choices = [search() for _ in range(SEARCHES)]
-    speeds = sweep(choices)
-    best = max(speeds, key=speeds.__getitem__)
-    print(f"the sweep's best: {best}, at {speeds[best]:,.0f} samples/s")
-    for size in choices:
-        print(f"autobs chose {size}: {speeds[size] / speeds[best]:.1%} of the best")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--network", choices=cpu_loop.NETWORKS, help="only this one")
+    chosen = parser.parse_args().network
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    for network in [chosen] if chosen else cpu_loop.NETWORKS:
+        compare(network)

@@ -1,10 +1,8 @@
 import math
 
-import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from autobs.core import speed
 from autobs.core.search import WORTHWHILE_GAIN, Guess, Result, largest_fit, next_size
 from autobs.core.sizes import Sizes
 
@@ -80,20 +78,3 @@ def test_affine_memory_takes_three_trials_and_two_with_a_guess(maximum, default,
 
 def test_a_pass_above_a_failure_is_not_trusted():
     assert largest_fit([Result(8, True), Result(64, True), Result(32, False)], Sizes(1, 100)) == 8
-
-
-@pytest.mark.parametrize(
-    ("rates", "tried", "choice"),
-    [
-        ({8: 100, 16: 190, 32: 197, 64: 198, 128: 500}, [8, 16, 32, 64], 16),
-        ({8: 100, 16: 200, 32: 150, 64: 500}, [8, 16, 32], 16),
-        ({8: 100, 16: 200}, [8, 16, 32], 16),
-        ({2: 50, 1: 25}, [8, 4, 2], 2),
-    ],
-    ids=["plateau", "drop", "out of memory", "default too large"],
-)
-def test_fastest_takes_the_smallest_size_near_the_best(rates, tried, choice):
-    sizes, results = Sizes(1, 1000), []
-    while size := speed.next_doubling(results, sizes, 8):
-        results.append(Result(size, size in rates, step_seconds=(size / rates.get(size, 1),) * 7))
-    assert ([result.size for result in results], speed.fastest(results, sizes)) == (tried, choice)

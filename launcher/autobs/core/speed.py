@@ -1,7 +1,13 @@
-"""The search for the most samples a second: a pure function of the results so far."""
+"""The search for the most samples a second: a pure function of the results so far.
 
+A shared machine runs slower for seconds at a time, which the steps of one trial do not show. So a
+size that seems no faster is timed again, and since a neighbour only ever slows it, its best trial counts.
+"""
+
+import itertools
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 
 from autobs.core.search import Result, largest_fit, next_size, smallest_failure
@@ -11,6 +17,8 @@ TIMED_STEPS = 7
 EPOCH_SHARE = 1 / 5
 NEARLY_AS_FAST = 0.05
 PLATEAU = 0.02
+MOST_TIMINGS = 4
+_SMALLEST_GROWTH = 1.2  # A size just above the last would measure only noise.
 
 
 def samples_per_second(samples: int, step_seconds: Sequence[float]) -> float:
@@ -24,31 +32,64 @@ def throughput(result: Result) -> float:
 
 def fastest(results: Sequence[Result], sizes: Sizes) -> int | None:
     """The smallest size that is nearly as fast as the best."""
-    timed = _timed(results, sizes)
-    if not timed:
-        return largest_fit(results, sizes)
-    best = max(map(throughput, timed))
-    return next(result.size for result in timed if throughput(result) >= best * (1 - NEARLY_AS_FAST))
+    timed = _best_of_each(results, sizes)
+    return _smallest_near_best(timed).size if timed else largest_fit(results, sizes)
 
 
-def next_doubling(results: Sequence[Result], sizes: Sizes, start: int) -> int | None:
+def next_to_time(results: Sequence[Result], sizes: Sizes, start: int) -> int | None:
     """The size to time next, or None when `fastest` is the answer."""
+    if reached := largest_fit(results, sizes):
+        return _doubled(results, sizes, start, reached) or _in_doubt(results, sizes)
     ceiling = smallest_failure(results)
-    reached = largest_fit(results, sizes)
-    if reached is None:
-        size = sizes.at_most(min(start, ceiling / 2)) or sizes.above(0)
-        return size if size and size < ceiling else next_size(results, sizes)
-    if ceiling <= reached * 2 or _has_levelled_off(_timed(results, sizes)):
+    size = sizes.at_most(min(start, ceiling / 2)) or sizes.above(0)
+    return size if size and size < ceiling else next_size(results, sizes)
+
+
+def unsteadiness(results: Sequence[Result], sizes: Sizes) -> float:
+    """The most by which one trial was faster than another of the same size, as a share."""
+    return max((throughput(best) / throughput(worst) - 1 for worst, best in _extremes(results, sizes)), default=0)
+
+
+def _doubled(results: Sequence[Result], sizes: Sizes, start: int, reached: int) -> int | None:
+    ceiling = smallest_failure(results)
+    if ceiling <= reached * 2 or _has_levelled_off(_best_of_each(results, sizes)):
         return None
-    size = max(sizes.at_most(reached * 2) or 0, sizes.above(reached) or 0)
-    # A bound just above the last size would measure only noise.
-    return size if reached * 1.2 < size < ceiling else None
+    # From the start, so that one size that is not allowed does not shift all later ones.
+    doublings = (start * 2.0**power for power in itertools.count(math.floor(math.log2(reached / start))))
+    aim = next(each for each in doublings if each > reached * _SMALLEST_GROWTH)
+    candidates = (sizes.at_most(aim), sizes.at_most(aim * 2), sizes.above(int(aim)))
+    return next((size for size in candidates if size and reached * _SMALLEST_GROWTH < size < ceiling), None)
 
 
-def _timed(results: Sequence[Result], sizes: Sizes) -> list[Result]:
+def _in_doubt(results: Sequence[Result], sizes: Sizes) -> int | None:
+    """A size whose second timing would check the machine, or that may only have met a slow spell."""
+    if not (timed := _best_of_each(results, sizes)):
+        return None
+    choice, trials = _smallest_near_best(timed), Counter(result.size for result in results)
+    doubts = [each.size for each in (choice, timed[-1]) if choice is not timed[-1] and trials[each.size] < 2]
+    if (spread := unsteadiness(results, sizes)) > NEARLY_AS_FAST:
+        for worst, _ in reversed(_extremes(results, sizes)):
+            could_win = throughput(worst) * (1 + spread) * (1 - NEARLY_AS_FAST) > throughput(choice)
+            doubts += [worst.size] if could_win and worst.size != choice.size else []
+    return min((size for size in doubts if trials[size] < MOST_TIMINGS), key=trials.__getitem__, default=None)
+
+
+def _extremes(results: Sequence[Result], sizes: Sizes) -> list[tuple[Result, Result]]:
+    """The slowest and the fastest trial of each size, by rising size."""
     top = largest_fit(results, sizes) or 0
-    usable = (r for r in results if r.fits and r.step_seconds and r.size <= top and r.size in sizes)
-    return sorted({result.size: result for result in usable}.values(), key=lambda result: result.size)
+    usable = [r for r in results if r.fits and r.step_seconds and r.size <= top and r.size in sizes]
+    ordered = sorted(usable, key=lambda result: (result.size, throughput(result)))
+    by_size = (list(group) for _, group in itertools.groupby(ordered, key=lambda result: result.size))
+    return [(group[0], group[-1]) for group in by_size]
+
+
+def _best_of_each(results: Sequence[Result], sizes: Sizes) -> list[Result]:
+    return [best for _, best in _extremes(results, sizes)]
+
+
+def _smallest_near_best(timed: Sequence[Result]) -> Result:
+    best = max(map(throughput, timed))
+    return next(result for result in timed if throughput(result) >= best * (1 - NEARLY_AS_FAST))
 
 
 def _has_levelled_off(timed: Sequence[Result]) -> bool:

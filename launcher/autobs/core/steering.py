@@ -67,7 +67,7 @@ def _size_to_understand(script: Script) -> int | None:
 
 def _size_for_goal(script: Script, guess: Guess | None) -> int | None:
     if script.options.goal is Goal.FASTEST:
-        return speed.next_doubling(script.results, script.sizes, script.default)
+        return speed.next_to_time(script.results, script.sizes, script.default)
     return next_size(script.results, script.sizes, guess)
 
 

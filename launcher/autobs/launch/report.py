@@ -103,7 +103,8 @@ def _chart(plan: Plan, unit: str, value: Callable[[TrialRow], float], limit: flo
             yield _text(_LEFT + 4, y(limit) - 5, "limit", "start")
         yield f'<path class="choice" d="M{x(plan.batch_size)} {y(0)}V{_TOP - 10}"/>'
         yield _text(min(x(plan.batch_size), _WIDTH - 44), 14, f"chosen: {plan.batch_size}", "middle")
-        yield f'<polyline class="trend" points="{" ".join(f"{x(size)},{y(height)}" for size, height in passed)}"/>'
+        trend = " ".join(f"{x(size)},{y(height)}" for size, height in dict(passed).items())  # Each size's highest.
+        yield f'<polyline class="trend" points="{trend}"/>'
         yield from (f'<circle class="fits" cx="{x(size)}" cy="{y(height)}" r="4.5"/>' for size, height in passed)
         yield from (f'<path class="failed" d="M{x(size)} {y(height)}m-4-4l8 8m0-8l-8 8"/>' for size, height in failed)
 

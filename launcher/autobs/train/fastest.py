@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from autobs.core.search import Result
 from autobs.core.sizes import Sizes
-from autobs.core.speed import EPOCH_SHARE, TIMED_STEPS, fastest, next_doubling, throughput
+from autobs.core.speed import EPOCH_SHARE, TIMED_STEPS, fastest, next_to_time, throughput
 from autobs.train import ranks
 from autobs.train.attempts import Failure, attempt, free_memory
 from autobs.train.checks import check_counts
@@ -37,8 +37,8 @@ def fastest_batch_size(
         dataset_size: Limits the size to a fifth of each rank's samples.
         min_batch_size: The first size to try.
         max_batch_size: The last size to try.
-        max_trials: The most sizes to try.
-        reset: Runs after the trial of each size.
+        max_trials: The most trials. A size that seems no faster gets more than one.
+        reset: Runs after each trial.
         preserve: More objects to put back through their `state_dict`, such as a scheduler.
     """
     if not callable(step):
@@ -51,7 +51,7 @@ def fastest_batch_size(
     results: list[Result] = []
     failure = None
     with undone_afterwards(preserve) as snapshot:
-        while len(results) < max_trials and (size := next_doubling(results, sizes, min_batch_size)):
+        while len(results) < max_trials and (size := next_to_time(results, sizes, min_batch_size)):
             outcome = attempt(functools.partial(_time_steps, step, size, snapshot))
             if isinstance(outcome, Failure):
                 hint = f"pass a max_batch_size under {size}, or use autobs-launch --goal fastest"

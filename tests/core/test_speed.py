@@ -1,0 +1,66 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autobs.core import speed
+from autobs.core.search import Result
+from autobs.core.sizes import Sizes
+
+ANY_SIZE = Sizes(1, 1000)
+RISING = {8: 100, 16: 140, 32: 180, 64: 200, 128: 200, 256: 200, 512: 200}
+
+
+def search(rate_of, sizes=ANY_SIZE, start=8):
+    """The sizes tried and the choice. `rate_of(size, trial)` is samples a second, or None if it does not fit."""
+    results = []
+    while size := speed.next_to_time(results, sizes, start):
+        rate = rate_of(size, len(results))
+        results.append(Result(size, bool(rate), step_seconds=(size / rate,) * 7 if rate else ()))
+    return [result.size for result in results], speed.fastest(results, sizes)
+
+
+@pytest.mark.parametrize(
+    ("rates", "tried", "choice"),
+    [
+        ({8: 100, 16: 190, 32: 197, 64: 198, 128: 500}, [8, 16, 32, 64, 16, 64], 16),
+        ({8: 100, 16: 200, 32: 150, 64: 500}, [8, 16, 32, 16, 32], 16),
+        ({8: 100, 16: 200}, [8, 16, 32], 16),
+        ({2: 50, 1: 25}, [8, 4, 2], 2),
+    ],
+    ids=["plateau", "drop", "out of memory", "default too large"],
+)
+def test_it_takes_the_smallest_size_near_the_best(rates, tried, choice):
+    assert search(lambda size, _: rates.get(size)) == (tried, choice)
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+@pytest.mark.parametrize("first", range(7))
+def test_a_slow_spell_does_not_change_the_choice(first, length):
+    _, choice = search(lambda size, trial: RISING[size] / (1.5 if first <= trial < first + length else 1))
+    assert choice == 64
+
+
+@pytest.mark.parametrize(
+    ("sizes", "start", "tried"),
+    [
+        (Sizes(1, 64, epoch_samples=12_933), 1, [1, 3, 8, 16, 32, 64]),
+        (Sizes(1, 100, multiple=24), 8, [24, 48, 96]),
+        (Sizes(1, 70), 16, [16, 32, 64]),
+        (Sizes(1, 500, only=(1, 5, 25, 125)), 1, [1, 5, 25, 125]),
+    ],
+    ids=["a last batch of one", "a multiple", "a bound just above", "few sizes"],
+)
+def test_it_doubles_as_nearly_as_the_sizes_allow(sizes, start, tried):
+    assert search(lambda size, _: size, sizes, start)[0] == tried
+
+
+@given(st.integers(1, 600), st.randoms(use_true_random=False))
+def test_whatever_the_timings_it_ends_with_a_size_that_never_failed(start, random):
+    failed = []
+
+    def rate_of(size, _):
+        return random.uniform(1, 3) if random.random() < 0.9 else failed.append(size)
+
+    tried, choice = search(rate_of, start=start)
+    assert max(map(tried.count, tried)) <= speed.MOST_TIMINGS
+    assert choice is None or (choice in tried and all(choice < size for size in failed))
