@@ -14,7 +14,8 @@ import cpu_loop
 import torch
 import torch._dynamo  # Every optimizer imports it, so each fork would.
 
-SEARCHES, WARM_UP, STEPS = 5, 2, 5
+SEARCHES = 5
+WARM_UP, STEPS = 5, 5  # The heap grows for several steps.
 SIZES = {round(2 ** (quarter / 4)) for quarter in range(37)}
 ROUNDS, FINALISTS, FINAL_ROUNDS = 4, 5, 12
 

@@ -10,7 +10,7 @@ from autobs.core.script import names
 from autobs.core.script.evidence import listing
 from autobs.core.script.model import UNKNOWN_LENGTH_BOUND, Script
 from autobs.core.script.rates import Case, have_same_rates, left_out
-from autobs.core.speed import NEARLY_AS_FAST, unsteadiness
+from autobs.core.speed import UNSTEADY, unsteadiness
 from autobs.core.units import count
 
 # docs/scaling.md has the measurements behind these.
@@ -162,5 +162,5 @@ def _notes(script: Script, choice: Choice) -> Iterator[str]:
         yield f"samples differ in size: all {scan.seen:,} were measured, and the trials ran the largest"
     if options.goal is Goal.FASTEST and not trial.report.step_seconds:
         yield "the script ended before its steps could be timed"
-    if options.goal is Goal.FASTEST and (spread := unsteadiness(script.results, script.sizes)) > 2 * NEARLY_AS_FAST:
+    if options.goal is Goal.FASTEST and (spread := unsteadiness(script.results, script.sizes)) > UNSTEADY:
         yield f"one size's speed varied by {spread:.0%}, as on a busy machine, so close sizes were timed again"

@@ -17,6 +17,7 @@ TIMED_STEPS = 7
 EPOCH_SHARE = 1 / 5
 NEARLY_AS_FAST = 0.05
 PLATEAU = 0.02
+UNSTEADY = 0.1
 MOST_TIMINGS = 4
 _SMALLEST_GROWTH = 1.2  # A size just above the last would measure only noise.
 
@@ -66,8 +67,9 @@ def _in_doubt(results: Sequence[Result], sizes: Sizes) -> int | None:
     if not (timed := _best_of_each(results, sizes)):
         return None
     choice, trials = _smallest_near_best(timed), Counter(result.size for result in results)
-    doubts = [each.size for each in (choice, timed[-1]) if choice is not timed[-1] and trials[each.size] < 2]
-    if (spread := unsteadiness(results, sizes)) > NEARLY_AS_FAST:
+    pair = timed[timed.index(choice) :][:2]  # With the next larger size, which seemed no faster.
+    doubts = [each.size for each in pair if len(pair) == 2 and trials[each.size] < 2]
+    if (spread := unsteadiness(results, sizes)) > UNSTEADY:
         for worst, _ in reversed(_extremes(results, sizes)):
             could_win = throughput(worst) * (1 + spread) * (1 - NEARLY_AS_FAST) > throughput(choice)
             doubts += [worst.size] if could_win and worst.size != choice.size else []
