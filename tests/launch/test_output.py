@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 import termios
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -74,3 +75,12 @@ def test_bash_completes(project, typed, offered):
         _autobs_launch_completion {LAUNCH}; echo "${{COMPREPLY[@]}}"
     """
     assert project.run("bash", "-c", lines).out.strip() == offered
+
+
+@pytest.mark.parametrize("into", [">log", "| cat >log"], ids=["a file", "a pipe"])
+def test_a_report_on_stdout_joins_the_log(project, into):
+    project.write("train.py", "")
+    project.write("plan.json", Path(__file__).with_name("plan-version-1.json").read_text())
+    launch = f"{LAUNCH} train.py --nproc 2 --plan plan.json --dry-run --report /dev/stdout"
+    project.run("sh", "-c", f"{{ echo before; {launch}; echo after; }} {into}")
+    assert re.fullmatch(r"before\n<!doctype html>.*</html>\nafter\n", (project.root / "log").read_text(), re.DOTALL)

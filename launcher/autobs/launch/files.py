@@ -1,6 +1,7 @@
 """Small text files: read as people save them, and written so that no reader sees half of one."""
 
 import codecs
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -32,10 +33,11 @@ def read_text(path: Path) -> str:
 
 def write_text(path: Path, text: str, *, replace: bool = True) -> None:
     """Without `replace`, raises FileExistsError if another writer came first."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_text(text, encoding="utf-8", errors="replace")
+    if stream := _stream(path):
+        with open(stream, "w", encoding="utf-8", errors="replace", closefd=stream is path) as file:
+            file.write(text)
         return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".autobs-", dir=path.parent) as folder:
         partial = Path(folder, path.name)
@@ -54,6 +56,14 @@ def write_text(path: Path, text: str, *, replace: bool = True) -> None:
 def check_writable(path: Path, option: str) -> None:
     """Before the search, whose result would otherwise be lost."""
     folder = next(parent for parent in path.resolve().parents if parent.exists())
-    is_device = path.exists() and not path.is_file() and not path.is_dir()
-    if not is_device and (path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK)):
+    if not _stream(path) and (path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK)):
         raise UsageError(f"{option} {path} cannot be written", "name a file in a folder that you can write to")
+
+
+def _stream(path: Path) -> int | Path | None:
+    """What to open if `path` must not be replaced: a pipe, a device, or the job's own log, as /dev/stdout may be."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return path if path.exists() and not (path.is_file() or path.is_dir()) else None
