@@ -144,8 +144,14 @@ def test_a_file_moved_out_of_a_kept_folder_is_not_lost(project):
 
 
 def test_a_cache_variable_does_not_open_the_users_folders(project):
-    project.toy(setup="torch.save(1, '../model.pt'); torch.save(1, 'model.pt')")
-    project.plan("train.py", "--goal", "fit", env={"TORCH_HOME": "..", "HF_HUB_CACHE": "."})
+    setup = """
+        for folder in ("..", ".", "../scratch", args.out):
+            os.makedirs(folder, exist_ok=True)
+            torch.save(1, f"{folder}/model.pt")
+    """
+    project.toy(options="parser.add_argument('--out')", setup=setup)
+    caches = {"TORCH_HOME": "..", "HF_HUB_CACHE": ".", "TRITON_CACHE_DIR": "../scratch", "TRANSFORMERS_CACHE": "../big"}
+    project.plan("train.py", "--goal", "fit", "--", "--out=../big/run", env=caches)
     assert not list(project.root.parent.rglob("model.pt"))
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import getpass
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 # Below the user's cache folder by default. A variable may name a folder that holds more than caches.
@@ -16,25 +17,42 @@ _FOLDERS = (
     "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "HF_ASSETS_CACHE",
     "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "TIKTOKEN_CACHE_DIR",
 )  # fmt: skip
+_CACHE_NAME = r"cache|huggingface|^(hub|torch|datasets)$"
+_GENERAL_NAMES = ("tmp", "scratch", "data", "work", "workspace")
 
 
 def variables() -> dict[str, str]:
     """Inductor's cache would otherwise follow a trial's temporary folder."""
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = f"uid_{os.getuid()}"
-    default = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
+    default = os.path.join(tempfile.gettempdir(), f"torchinductor_{_user()}")
     return {"TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default}
 
 
-def folders() -> Iterator[str]:
-    for folder in (os.path.realpath(os.path.expanduser(path)) for path in _known()):
-        if any(Path(own).resolve().is_relative_to(folder) for own in (".", os.path.expanduser("~"))):
+def folders(script_args: Sequence[str]) -> Iterator[str]:
+    for folder in map(_real, _known()):
+        if _may_hold_more(folder, script_args):
             continue
         with contextlib.suppress(OSError):  # A trial can only be let into a folder that exists.
             os.makedirs(folder, exist_ok=True)
             yield folder
+
+
+def _may_hold_more(folder: str, script_args: Sequence[str]) -> bool:
+    """A variable may name a folder that also holds the user's checkpoints."""
+    own, name = [".", "~"], os.path.basename(folder)
+    if not re.search(_CACHE_NAME, name.lower()):
+        own += (word.rpartition("=")[2] for word in script_args)
+    return name in (_user(), *_GENERAL_NAMES) or any(Path(_real(path)).is_relative_to(folder) for path in own)
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid_{os.getuid()}"
 
 
 def _known() -> Iterator[str]:

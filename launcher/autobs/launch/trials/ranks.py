@@ -67,6 +67,6 @@ def program_of(job: Job) -> Program:
         is_module=job.call.is_module,
         variables=common | caches.variables(),
         varying=(*(first.keys() - common.keys() - {"CUDA_VISIBLE_DEVICES"}), *variables.ALL),
-        keep=(*map(os.path.abspath, job.options.keep), *caches.folders()),
+        keep=(*map(os.path.abspath, job.options.keep), *caches.folders(job.call.args)),
         timeout=job.options.trial_timeout,
     )
