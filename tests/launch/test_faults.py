@@ -103,7 +103,7 @@ def test_a_signal_leaves_nothing(project, number):
         top="import time",
         loader="torch.multiprocessing.set_sharing_strategy('file_system')\n"
         "loader = DataLoader(dataset, size, num_workers=2)",
-        step="os.remove('precious.txt') if rank == 0 else open('kept/ready', 'w'); time.sleep(1e6)",
+        step="rank or os.remove('precious.txt'); dist.barrier(); open('kept/ready', 'w'); time.sleep(1e6)",
     )
     (project.root / "kept").mkdir()
     # A shell's background jobs ignore SIGINT, and the launcher would go on doing so.

@@ -65,3 +65,10 @@ def test_a_pinned_size_must_keep_the_global_batch(project):
     project.toy(**ACCUMULATES)
     error = project.error("train.py", "--global-batch-size", 256, env={"ADAPTIVE_BS_FOR_DIST": "100"}, status=2)
     assert "the pinned size 100 cannot keep 256 samples" in error
+
+
+@pytest.mark.slow
+def test_fastest_says_when_memory_ended_its_gains(project):
+    project.toy(setup="import time; clock = [0]; time.perf_counter = lambda: clock[0]", step="clock[0] += 1")
+    plan = project.plan("train.py", "--goal", "fastest", "--", "--room", 20)
+    assert (plan["batch_size"], plan["limited_by"]) == (16, "memory")

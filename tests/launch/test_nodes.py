@@ -125,3 +125,11 @@ def test_256_nodes_agree_on_numbers_and_never_on_a_command(port):
     with ThreadPoolExecutor(meeting.nodes) as threads:
         _, *accepted = threads.map(attend, range(meeting.nodes))
     assert [(each.choice, each.command) for each in accepted] == [(plan.choice, ())] * 256
+
+
+@pytest.mark.slow
+def test_a_folder_that_the_first_node_makes_for_all(project, node):
+    project.toy(setup="rank or os.makedirs('out'); dist.barrier(); open(f'out/log{rank}', 'w')")
+    first, second = map(finish, [node(rank, "--max-batch-size", 32) for rank in range(2)])
+    assert [run["size"] for run in first.runs + second.runs] == [32, 32]
+    assert "tried on the first node only: another node needs out/log1" in first.err

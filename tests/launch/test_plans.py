@@ -92,3 +92,12 @@ def test_a_resume_keeps_the_last_plan_launched(project):
     assert (plan["batch_size"], plan["lr"], len(plan["trials"])) == (32, first["rates"][0], 1)
     assert "ADAPTIVE_BS_FOR_DIST=N" in project.error("train.py", "--", "--epochs", 2)
     assert project.plan("train.py", "--", "--epochs", 2, env={"ADAPTIVE_BS_FOR_DIST": "32"})["lr"] == 0.02
+
+
+@pytest.mark.slow
+def test_a_plan_knows_a_template_that_it_leaves_at_its_default(project):
+    project.toy(settings="size, lr = args.batch_size, args.lr * args.batch_size / 8")
+    call = ("train.py", "--plan", "plan.json", "--max-batch-size", 32, "--default-lr", 0.1, "--")
+    for _ in range(2):
+        assert script_args(project.plan(*call, "--lr={lr}")) == ["--lr=0.1", "--batch-size=32"]
+    assert "a command with {lr}" in project.error(*call, status=2)

@@ -2,10 +2,15 @@
 
 import json
 import signal
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from autobs.core.oom import ends_in_memory_error
+from autobs.core.options import Goal, Options
+from autobs.core.resize import halved
+from autobs.launch import plan_file
 from support import finish, wait_for
 
 RETRY = ("train.py", "--max-batch-size", 32, "--retry-on-oom")
@@ -76,3 +81,41 @@ def test_a_coloured_error_is_read_and_a_broken_connection_is_only_its_echo():
     assert ends_in_memory_error(
         "\x1b[1;35mtorch.OutOfMemoryError\x1b[0m: CUDA out of memory.\n[rank1]: RuntimeError: Connection closed by peer"
     )
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "Exception in thread Thread-1 (_pin_memory_loop):\nFileNotFoundError: no such file",
+        "Exception ignored in: <function tqdm.__del__>\n" * 2 + "TypeError: cannot unpack\n" * 2,
+    ],
+)
+def test_the_noise_of_shutting_down_hides_no_cause(noise):
+    assert ends_in_memory_error(f"torch.OutOfMemoryError: CUDA out of memory.\n{noise}")
+    assert not ends_in_memory_error(f"torch.OutOfMemoryError: CUDA out of memory.\n{noise}\nValueError: a bug")
+
+
+@pytest.mark.slow
+def test_a_default_that_died_is_not_launched_again(project):
+    project.toy(step=LATE)
+    call = ("train.py", "--goal", "fit", "--retry-on-oom", 1, "--", "-b32")
+    assert project.launch(*call).runs[0]["size"] == 16
+    plan = project.plan(*call)
+    assert plan["batch_size"] == 16 and "ran out of memory at 32" in plan["limited_by"]
+
+
+@pytest.mark.slow
+def test_the_plan_that_a_retry_lowered_serves_the_same_pinned_size(project):
+    project.toy(step=LATE)
+    call, pin = ("train.py", "--plan", "plan.json", "--retry-on-oom", 1), {"ADAPTIVE_BS_FOR_DIST": "32"}
+    assert project.launch(*call, env=pin).runs[0]["size"] == 16
+    assert project.plan(*call, env=pin)["batch_size"] == 16
+
+
+def test_halving_keeps_the_rules_of_the_search():
+    plan = plan_file.read(Path(__file__).with_name("plan-version-1.json"))  # Of size 32, with no accumulation.
+    assert halved(plan, Options(goal=Goal.SAME_GLOBAL)) is None
+    assert halved(plan, Options(min_batch_size=17)) is None
+    assert halved(replace(plan, epoch_samples=49), Options()).batch_size == 15
+    derived = halved(replace(plan, batch_size=15, grad_accum=2, derives_accum=True), Options())
+    assert (derived.batch_size, derived.grad_accum) == (6, 5)

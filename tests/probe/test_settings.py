@@ -161,3 +161,16 @@ def test_an_optimizer_for_a_first_phase_hands_over(project):
 def test_an_optimizer_that_never_steps_ends_the_trial(project):
     project.toy(update="pass")
     assert "2048 backward passes and no optimizer step" in project.error("train.py", "--", "--epochs", 10**6)
+
+
+@pytest.mark.slow
+def test_a_look_at_the_defaults_hides_no_typed_value(project):
+    project.toy(setup="parser.parse_args([])")
+    assert script_args(project.plan("train.py", *UP_TO_32, "--", "-b2", "--lr=0.1")) == ["-b32", "--lr=0.4"]
+
+
+@pytest.mark.slow
+def test_a_scripts_own_option_is_not_blamed_for_memory(project):
+    settings = "print(os.sys.argv); size, lr = int(os.sys.argv[1].partition('=')[2]), 0.01"
+    project.toy(batch_option="", parse="args = parser.parse_args(['--room=4'])", settings=settings)
+    assert script_args(project.plan("train.py", "--", "--bs=8", "--margin=0.2")) == ["--bs=4", "--margin=0.2"]

@@ -69,8 +69,8 @@ def typed_settings(args: Sequence[str]) -> tuple[Setting, ...]:
     return tuple(Setting(name, value) for name, value in values.items() if value is not None)
 
 
-def has_template(args: Sequence[str], template: str) -> bool:
-    return any(re.search(_template_pattern(template), word) for word in args)
+def templates_in(args: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in TEMPLATES if any(re.search(_template_pattern(name), word) for word in args))
 
 
 def rewrite(args: Sequence[str], setting: Setting, value: int | float) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from autobs.core import advice
+from autobs.core.arguments import templates_in
 from autobs.core.choice import Choice, Role
 from autobs.core.options import Goal
 from autobs.core.plan import FORMAT_VERSION, Plan, TrialRow, typed_values
@@ -45,6 +46,8 @@ def make_plan(script: Script, size: int, trials: Sequence[Trial], pinned: bool =
         peak_bytes=memory.peak_bytes if memory else None,
         limit_bytes=memory.limit_bytes if memory else None,
         limited_by="the pinned size" if pinned else _limited_by(script, size),
+        templates=templates_in(script.evidence.args),
+        epoch_samples=script.samples_with_last_batch,
     )
 
 
@@ -77,18 +80,16 @@ def _rate_in_use(script: Script, choice: Choice) -> float | None:
 
 
 def _limited_by(script: Script, size: int) -> str:
-    options = script.options
+    options, larger = script.options, [(each, trial) for each, trial in script.tried if each > size]
     if script.sizes.above(size) is None:
-        bound = min(script.bounds, key=script.bounds.__getitem__)
-        larger = [trial for each, trial in script.tried if each > size and trial.refuses_size]
-        return "the script's own check" if larger else bound
+        return "the script's own check" if any(trial.refuses_size for _, trial in larger) else script.tightest_bound
     if len(script.evidence.trials) >= (options.max_trials or math.inf):
         return "--max-trials"
-    if options.goal is Goal.FASTEST:
+    if not larger:
+        return script.tightest_bound if options.goal is Goal.FASTEST else "memory"
+    if options.goal is Goal.FASTEST and any(result.fits and result.size > size for result in script.results):
         return "speed"
-    nearest = min(((s, t) for s, t in script.tried if s > size), key=lambda pair: pair[0], default=None)
-    if nearest and not nearest[1].maybe_too_large:
+    _, nearest = min(larger, key=lambda pair: pair[0])
+    if not nearest.maybe_too_large:
         return "the script's own check"
-    if nearest and nearest[1].verdict is Verdict.TIMEOUT:
-        return "--trial-timeout"
-    return nearest[1].lacked if nearest else "memory"
+    return "--trial-timeout" if nearest.verdict is Verdict.TIMEOUT else nearest.lacked

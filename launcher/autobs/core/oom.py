@@ -54,7 +54,8 @@ _SIGNS = {
 }
 _ECHO = r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|ncclRemoteError|remote process"
 _ERROR_LINE = r"(?:\[\w+\]: ?)*([\w.]*(?:Error|Exception)\b.*)"
-_CHAIN_LINE = r"During handling of the above|was the direct cause of"
+# The error that follows one of these wraps the one before, or is only the noise of shutting down.
+_ASIDE_LINE = r"During handling of the above|was the direct cause of|Exception (in thread|ignored)"
 
 
 def classify_text(text: str) -> Cause:
@@ -81,14 +82,15 @@ def is_echo(text: str) -> bool:
 def ends_in_memory_error(output: str) -> bool:
     """Only the error that ended the script counts, with those it wraps: an earlier one was survived."""
     last: list[str] = []
-    is_chained = False
+    asides = 0
     for line in without_controls(output).splitlines():
         if "ChildFailedError" in line:  # torchrun's own, after all others.
             break
-        if re.search(_CHAIN_LINE, line):
-            is_chained = True
-        elif (error := re.fullmatch(_ERROR_LINE, line)) and not is_echo(line):
-            last, is_chained = [*(last if is_chained else ()), error[1]], False
+        if re.search(_ASIDE_LINE, line):
+            asides += 1
+        elif error := re.fullmatch(_ERROR_LINE, line):
+            last = [*last, error[1]] if asides or is_echo(line) else [error[1]]
+            asides = max(asides - 1, 0)
     return any(classify_text(error).too_large for error in last)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from autobs.core.arguments import typed_settings
 from autobs.core.choice import Choice, Edit
+from autobs.core.readers import LARGEST_BATCH
 from autobs.core.script import names
 
 FORMAT_VERSION = 1
@@ -50,10 +51,13 @@ class Plan:
     peak_bytes: int | None = None
     limit_bytes: int | None = None
     limited_by: str = ""
+    templates: tuple[str, ...] = ()  # In the command that it was made for.
+    epoch_samples: int | None = None  # On one rank, if the loader keeps a short last batch.
+    lowered_from: int | None = None  # The size before --retry-on-oom.
 
     def __post_init__(self) -> None:
         for key in ("batch_size", "default_batch_size", "grad_accum", "default_grad_accum", "world_size", "lr_scale"):
-            if not 0 < getattr(self, key) <= 2**31:
+            if not 0 < getattr(self, key) <= LARGEST_BATCH:
                 raise ValueError(f"{key} cannot be {getattr(self, key)}")
 
     @property

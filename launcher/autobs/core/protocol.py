@@ -27,7 +27,6 @@ def stack_file(rank: int) -> str:
 @dataclass(frozen=True)
 class Card:
     kind: str
-    name: str
     uuid: str
     used_bytes: int | None  # By other processes, before any trial.
 
@@ -86,6 +85,8 @@ class Failure:
     traceback: str = ""
     hint: str = ""
     wanted_bytes: int = 0  # What was in use, plus the allocation that failed.
+    resource: str = ""  # What ran short, if it is known not to be the memory that trains.
+    missed_write: bool = False  # It needs a file that the first node's trial wrote and held back.
 
     @property
     def is_echo(self) -> bool:

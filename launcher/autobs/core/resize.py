@@ -8,6 +8,7 @@ from autobs.core.choice import Edit, Role
 from autobs.core.options import Options
 from autobs.core.plan import Plan
 from autobs.core.scaling import divisors
+from autobs.core.sizes import Sizes
 
 
 def resized(plan: Plan, size: int, accum: int, scale: float) -> Plan:
@@ -32,23 +33,35 @@ def is_consistent(plan: Plan) -> bool:
 
 def halved(plan: Plan, options: Options) -> Plan | None:
     """The plan to try after `plan` ran out of memory, if a smaller size is allowed."""
-    size = plan.batch_size // 2 // options.multiple_of * options.multiple_of
-    total = plan.batch_size * plan.grad_accum
+    total, holds_total = plan.batch_size * plan.grad_accum, plan.derives_accum or options.keeps_global_batch
+    sets_accum = plan.derives_accum or plan.reads_accum or plan.choice.edits_of(Role.ACCUM)
+    sizes = Sizes(
+        low=options.min_batch_size,
+        high=plan.batch_size // 2,
+        multiple=options.multiple_of,
+        only=divisors(total) if holds_total else None,
+        epoch_samples=plan.epoch_samples,
+    )
+    if not (size := sizes.at_most(sizes.high)) or (holds_total and not sets_accum):
+        return None
+
     accum, scale, lr, rule = plan.grad_accum, plan.lr_scale, plan.lr, plan.lr_rule
-    sets_accum = plan.reads_accum or plan.choice.edits_of(Role.ACCUM)
-    if plan.derives_accum or (sets_accum and options.keeps_global_batch):
-        size = max((part for part in divisors(total) if part <= size and part % options.multiple_of == 0), default=0)
-        accum = total // max(size, 1)
-    elif sets_accum:
-        accum *= 2
+    if sets_accum:
+        accum = total // size if holds_total else accum * 2
     elif plan.scales_own_lr:
         lr = None
-    elif size:
+    else:
         scale = options.lr_scaling.factor(size, plan.default_batch_size)
         if (lr and lr != plan.default_lr) or plan.choice.edits_of(Role.LR):
             lr, rule = (plan.default_lr or 0) * scale, f"scaled by {scale:.3g}, {options.lr_scaling} rule"
-    if size < options.min_batch_size:
-        return None
-    steps = plan.steps_per_epoch and math.ceil(plan.steps_per_epoch * total / (size * accum))
-    facts = replace(plan, lr=lr, lr_rule=rule, steps_per_epoch=steps, peak_bytes=None, warnings=(), notes=())
-    return resized(replace(facts, limited_by="memory, in the run itself"), size, accum, scale)
+    return replace(
+        resized(plan, size, accum, scale),
+        lr=lr,
+        lr_rule=rule,
+        steps_per_epoch=plan.steps_per_epoch and math.ceil(plan.steps_per_epoch * total / (size * accum)),
+        lowered_from=plan.lowered_from or plan.batch_size,
+        limited_by="memory, in the run itself",
+        peak_bytes=None,
+        warnings=(),
+        notes=(),
+    )

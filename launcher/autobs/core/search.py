@@ -53,7 +53,7 @@ def next_size(results: Sequence[Result], sizes: Sizes, guess: Guess | None = Non
         return None
 
     measured = sorted((r for r in results if r.load and r.fits and r.size < ceiling), key=lambda r: r.size)
-    if guess and measured and best == guess.size and (guess.died_at or _repeats(measured[-1], guess)):
+    if guess and measured and best == guess.size and _repeats(measured[-1], guess):
         return None
     middle = math.sqrt(low * (high + 1))
     if not measured:

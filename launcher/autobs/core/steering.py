@@ -12,10 +12,10 @@ from autobs.core.search import Guess, largest_fit, next_size
 from autobs.core.trial import Verdict
 
 
-def next_choice(script: Script, guess: Guess | None = None) -> Choice | None:
+def next_choice(script: Script) -> Choice | None:
     """The next trial, or None when `best_size` is the answer."""
     _check_accumulation(script)
-    if size := _size_to_understand(script) or _size_for_goal(script, guess):
+    if size := _size_to_understand(script) or _size_for_goal(script, script.evidence.guess):
         return script.choice(_cautious(script, size))
     # The best size may have run before the trials had shown how to set the rate.
     size = best_size(script)

@@ -45,9 +45,8 @@ class Trial:
     @property
     def lacked(self) -> str:
         """What a trial that was too large had too little of."""
-        if re.search(r"/dev/shm|shared memory|Bus error", self.failure.summary):
-            return "/dev/shm"
-        return "host memory" if "host memory" in self.failure.summary else "memory"
+        says_shared = re.search(r"/dev/shm|shared memory|Bus error", self.failure.summary)
+        return self.failure.resource or ("/dev/shm" if says_shared else "memory")
 
     @property
     def refuses_single_sample(self) -> bool:

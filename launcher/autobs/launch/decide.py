@@ -45,7 +45,7 @@ def _search(workshop: Workshop, team: Team | None, output: Output) -> Plan:
         team.say(do="prepare")
     with output.working("importing the script's libraries"):
         workshop.warm()
-    guess = remembered.read_guess(job)
+    guess = None if job.pinned_size else remembered.read_guess(job)
     planner = Planner(job, output, guess)
     on_all_nodes = workshop.faithful(functools.partial(joint.lead, team, workshop)) if team else None
     try:
@@ -59,11 +59,8 @@ def _search(workshop: Workshop, team: Team | None, output: Output) -> Plan:
             ) from None
         output.note("the script resumes from a checkpoint, so it keeps the last plan launched for this command")
         return replace(read_for(job, path, _PIN), trials=planner.rows)
-    if job.pinned_size:
-        return plan
-    if guess and guess.died_at and guess.size == plan.batch_size:
-        return replace(plan, limited_by=f"an earlier run that ran out of memory at {guess.died_at} (see --no-cache)")
-    remembered.store_guess(job, _guess_from(plan))
+    if not (job.pinned_size or (guess and guess.died_at)):
+        remembered.store_guess(job, _guess_from(plan))
     return plan
 
 

@@ -1,15 +1,19 @@
 """After the first trial: did each option go to the program that it was meant for?"""
 
+import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from autobs.core.errors import UsageError
+from autobs.core.trial import Trial, Verdict
 from autobs.launch.command_line import AFTER_SCRIPT, PROGRAM, Call, spelling, take
 
+_COMPLAINT = r"(?i)unrecogni[sz]ed|unknown|unexpected|invalid|no such|not (a |in |consume|used|recogni|understood)"
 
-def check_ownership(call: Call, script_options: Collection[str], script_failed: bool, output: str) -> None:
+
+def check_ownership(call: Call, first: Trial) -> None:
     """Stop if the script's parser shows that an option may have gone to the wrong program."""
-    defined = {spelling(name) for name in script_options}
+    defined = {spelling(name) for name in first.report.options}
     if clashes := [typed for typed in call.taken if spelling(typed[0]) in defined and not call.has_separator]:
         ours = [word for typed in call.taken if typed not in clashes for word in typed]
         theirs = [word for typed in clashes for word in typed]
@@ -22,8 +26,7 @@ def check_ownership(call: Call, script_options: Collection[str], script_failed: 
     must_be_defined = call.is_script_first and not call.has_separator
     while words:
         name = spelling(words[0])
-        is_rejected = script_failed and words[0].partition("=")[0].lstrip("-") in output
-        if name in AFTER_SCRIPT and name not in defined and (must_be_defined or is_rejected):
+        if name in AFTER_SCRIPT and name not in defined and (must_be_defined or _is_rejected(words[0], first)):
             ours += take(words, name, AFTER_SCRIPT[name] and len(words) > 1, Call())
         else:
             theirs.append(words.pop(0))
@@ -32,6 +35,13 @@ def check_ownership(call: Call, script_options: Collection[str], script_failed: 
             f"{spelling(ours[0])} is an option of {PROGRAM}, but where it stands it goes to the script",
             _line(call, [*(word for typed in call.taken for word in typed), *ours], theirs),
         )
+
+
+def _is_rejected(word: str, trial: Trial) -> bool:
+    if trial.verdict is not Verdict.ERROR or trial.report.steps:
+        return False
+    name = word.partition("=")[0].lstrip("-")  # Some parsers leave the dashes out.
+    return any(name in line and re.search(_COMPLAINT, line) for line in trial.output.splitlines())
 
 
 def _line(call: Call, ours: Sequence[str], theirs: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from autobs.core import variables
-from autobs.core.arguments import TEMPLATES, has_template
+from autobs.core.arguments import TEMPLATES, templates_in
 from autobs.core.errors import UsageError
 from autobs.core.plan import FORMAT_VERSION, Plan, typed_values
 from autobs.core.records import load
@@ -49,7 +49,7 @@ def check_applies(plan: Plan, job: Job, source: str, hint: str) -> None:
 def _difference(plan: Plan, job: Job) -> str:
     if plan.world_size != job.world_size:
         return f"a world size of {plan.world_size}, not {job.world_size}"
-    if job.pinned_size not in (None, plan.batch_size):
+    if job.pinned_size not in (None, plan.batch_size, plan.lowered_from):
         return f"batch size {plan.batch_size}, but {variables.BATCH_SIZE} is {job.pinned_size}"
     if job.options.global_batch_size not in (None, plan.global_batch_size):
         return f"a global batch of {plan.global_batch_size}, not {job.options.global_batch_size}"
@@ -64,8 +64,9 @@ def _difference(plan: Plan, job: Job) -> str:
         is_respelt = now is None and name in defaults and any(typed.get(each) == then for each in defaults)
         if then != now and not is_respelt:
             return f"{name} {_as_typed(then)}, but it is now {_as_typed(now)}"
-    templates = [name for name in TEMPLATES if has_template(job.call.args, name) != (name in defaults)]
-    return f"a command {'with' if templates[0] in defaults else 'without'} {templates[0]}" if templates else ""
+    had = {*plan.templates, *(defaults.keys() & TEMPLATES)}
+    changed = sorted(had.symmetric_difference(templates_in(job.call.args)))
+    return f"a command {'with' if changed[0] in had else 'without'} {changed[0]}" if changed else ""
 
 
 def _as_typed(value: float | None) -> str:

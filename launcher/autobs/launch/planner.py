@@ -44,7 +44,7 @@ class Planner:
     def _search(self, run: RunTrial, known: tuple[Trial, ...] = ()) -> Script:
         script = self._try(run, None, None, known)
         most = self._job.options.max_trials or _MOST_TRIALS
-        while len(script.evidence.trials) < most and (choice := steering.next_choice(script, self._guess)):
+        while len(script.evidence.trials) < most and (choice := steering.next_choice(script)):
             script = self._try(run, choice, script)
         return script
 
@@ -59,13 +59,14 @@ class Planner:
             return self._search(on_all_nodes)
         trial = self._run(on_all_nodes, script.choice(size), script)
         self._output.trial(trial_row(trial, script), trial.notes)
-        if trial.fits and _behaves_alike(script, size, trial):
-            memory = trial.report.memory  # Of the fullest node.
-            alone = script.passed(size)
-            trials = [
-                replace(t, report=replace(t.report, memory=memory)) if t is alone else t for t in script.evidence.trials
-            ]
-            return Script(replace(script.evidence, trials=tuple(trials)))
+        alone = script.passed(size)
+        assert alone
+        if trial.fits and _behaves_alike(script, alone, trial):
+            of_fullest_node = replace(alone.report, memory=trial.report.memory)
+            return _amended(script, alone, replace(alone, report=of_fullest_node))
+        if trial.failure.missed_write:  # The run itself will not, on a shared disk.
+            warning = f"the size was tried on the first node only: {trial.failure.hint}"
+            return _amended(script, alone, replace(alone, notes=(*alone.notes, warning)))
         self._output.note("the whole job does not run as this node did; searching on with all nodes")
         return self._search(on_all_nodes, known=(trial,) if trial.maybe_too_large else ())
 
@@ -93,11 +94,11 @@ class Planner:
         trials = (*script.evidence.trials, trial) if script else (trial, *known)
         try:
             if not script:
-                check_ownership(job.call, trial.report.options, not trial.fits, trial.output)
+                check_ownership(job.call, trial)
             if trial.report.resumed and not job.pinned_size:
                 raise Resumes
             failures.check(trial)
-            script = Script(Evidence(job.call.args, job.options, job.world_size, trials))
+            script = Script(Evidence(job.call.args, job.options, job.world_size, trials, self._guess))
         finally:
             self._output.trial(trial_row(trial, script), trial.notes)
         return script
@@ -115,10 +116,13 @@ class Planner:
         return self._trials[-1]
 
 
-def _behaves_alike(script: Script, size: int, trial: Trial) -> bool:
+def _amended(script: Script, old: Trial, new: Trial) -> Script:
+    trials = tuple(new if trial is old else trial for trial in script.evidence.trials)
+    return Script(replace(script.evidence, trials=trials))
+
+
+def _behaves_alike(script: Script, alone: Trial, trial: Trial) -> bool:
     """A script may derive its size, accumulation or rate from the number of ranks."""
-    alone = script.passed(size)
-    assert alone
     return (
         script.size_seen(trial) == script.size_seen(alone)
         and trial.report.grad_accum == alone.report.grad_accum

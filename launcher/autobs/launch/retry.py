@@ -96,7 +96,8 @@ class _Supervisor:
     def _announce(self, plan: Plan, smaller: Plan | None) -> Plan | None:
         job, output = self._job, self._output
         if not smaller:
-            reason = "no retry is left" if self._attempt >= job.options.retry_on_oom else "no smaller size is allowed"
+            allowed = "keeps the global batch" if job.options.keeps_global_batch else "is allowed"
+            reason = "no retry is left" if self._attempt >= job.options.retry_on_oom else f"no smaller size {allowed}"
             output.note(f"the run ran out of memory at batch size {plan.batch_size}, and {reason}")
             return None
         smaller = job.completed(smaller, self._team.run_port if self._team else None)

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
 
 _WITH_VALUE = """
     nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf max-restarts monitor-interval start-method
@@ -29,9 +28,9 @@ def ask_installed() -> dict[str, bool]:
     return {name: value == "1" for name, _, value in (line.partition(" ") for line in answer.stdout.splitlines())}
 
 
-def defaults(environ: Mapping[str, str] = os.environ) -> dict[str, str | None]:
+def defaults() -> dict[str, str | None]:
     """The options that `PET_*` variables set. A switch has no value."""
-    found = {name: environ.get(f"PET_{name[2:].upper().replace('-', '_')}") for name in TAKES_VALUE}
+    found = {name: os.environ.get(f"PET_{name[2:].upper().replace('-', '_')}") for name in TAKES_VALUE}
     return {
         name: value if TAKES_VALUE[name] else None
         for name, value in found.items()

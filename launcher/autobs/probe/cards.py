@@ -17,7 +17,7 @@ def find() -> list[Card]:
         facts = backend.get_device_properties(index)
         uuid = str(getattr(facts, "uuid", index))
         used = _used_bytes(uuid, facts.total_memory) if accelerator.type == "cuda" else None
-        cards.append(Card(accelerator.type, facts.name, uuid, used))
+        cards.append(Card(accelerator.type, uuid, used))
     return cards
 
 

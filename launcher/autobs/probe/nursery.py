@@ -19,7 +19,7 @@ from autobs.probe.watch import host
 
 
 def serve(channel: socket.socket, scratch: str) -> None:
-    """Answer each of the launcher's orders with one line, until it hangs up."""
+    """Answer each of the launcher's orders with what its method returns, until it hangs up."""
     nursery = _Nursery(channel, scratch)
     for line in channel.makefile():
         order = json.loads(line)
@@ -57,8 +57,8 @@ class _Nursery:
     def learn(self, modules: list[str]) -> None:
         self._preloader.load_modules(modules)
 
-    def run(self, request: Any) -> None:
-        """Returns when the launcher has had the ranks killed."""
+    def start_ranks(self, request: Any) -> None:
+        """Answers twice: with their processes at once, and by returning when the keeper has killed them."""
         request, file_bytes = load(Request, request), host.status().get("RssFile", 0)
 
         def start(index: int) -> int:

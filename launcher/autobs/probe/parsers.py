@@ -34,9 +34,11 @@ def _add_options(reporter: Reporter, names: Iterable[str]) -> None:
     reporter.update(options=tuple(dict.fromkeys((*reporter.report.options, *names))))
 
 
-def _add_settings(reporter: Reporter, settings: Iterable[Setting]) -> None:
-    by_name = {setting.name: setting for setting in (*reporter.report.settings, *settings)}
-    reporter.update(settings=tuple(by_name.values()))
+def _add_settings(reporter: Reporter, settings: Iterable[Setting], args: Sequence[str] | None = None) -> None:
+    """A script that parses no `args` only asks for its defaults, and those replace no value."""
+    known = {setting.name: setting for setting in reporter.report.settings}
+    merged = known | {setting.name: setting for setting in settings}
+    reporter.update(settings=tuple((merged if args is None or args else merged | known).values()))
 
 
 def _setting(names: Sequence[str], value: Any, label: str = "", before: str | None = None) -> Iterator[Setting]:
@@ -54,7 +56,7 @@ def _watch_argparse(reporter: Reporter, _: ModuleType) -> None:
             return parse(parser, args, namespace)
         _add_options(reporter, parser._option_string_actions)
         namespace, rest = parse(parser, args, namespace)
-        _add_settings(reporter, _argparse_settings(parser, sys.argv[1:] if args is None else args, namespace))
+        _add_settings(reporter, _argparse_settings(parser, sys.argv[1:] if args is None else args, namespace), args)
         return namespace, rest
 
 
@@ -87,7 +89,7 @@ def _watch_jsonargparse(reporter: Reporter, module: ModuleType) -> None:
         _add_options(reporter, parser._option_string_actions)
         values = parse(parser, args, *more, **options)
         if not getattr(parser, "parent_parser", None):  # A subcommand's values are not yet complete.
-            _add_settings(reporter, _jsonargparse_settings(parser, values))
+            _add_settings(reporter, _jsonargparse_settings(parser, values), args)
         return values
 
 
@@ -109,11 +111,11 @@ def _watch_click(reporter: Reporter, click: ModuleType) -> None:
             return parse(command, context, args)
         options = [parameter for parameter in command.params if parameter.opts[0].startswith("-")]
         _add_options(reporter, (name for option in options for name in option.opts))
-        stop = "--" if "--" in args else None
+        typed, stop = tuple(args), "--" if "--" in args else None  # Parsing empties the list.
         rest = parse(command, context, args)
         for option in options:
             value = context.params.get(option.name)
-            _add_settings(reporter, _setting(option.opts, value, option.name, rest[0] if rest else stop))
+            _add_settings(reporter, _setting(option.opts, value, option.name, rest[0] if rest else stop), typed)
         return rest
 
 

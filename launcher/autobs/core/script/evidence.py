@@ -9,14 +9,15 @@ from autobs.core.arguments import (
     BATCH_TEMPLATE,
     LR_TEMPLATE,
     Setting,
-    has_template,
     rewrite,
     setting_named,
+    templates_in,
     typed_settings,
 )
 from autobs.core.errors import UsageError
 from autobs.core.options import Options
 from autobs.core.protocol import Report
+from autobs.core.search import Guess
 from autobs.core.trial import Trial
 
 
@@ -26,6 +27,7 @@ class Evidence:
     options: Options
     world_size: int
     trials: tuple[Trial, ...]  # The first ran the script as it was written.
+    guess: Guess | None = None
 
     @property
     def first(self) -> Report:
@@ -57,7 +59,7 @@ def templates(args: Sequence[str], options: Options) -> list[Setting]:
         LR_TEMPLATE: (options.default_lr, "--default-lr X"),
         ACCUM_TEMPLATE: (1, ""),
     }
-    used = {name: default for name, default in defaults.items() if has_template(args, name)}
+    used = {name: defaults[name] for name in templates_in(args)}
     for name, (value, option) in used.items():
         if value is None:
             raise UsageError(f"{name} has no value to start from", f"add {option}")

@@ -10,7 +10,6 @@ from autobs.core.choice import Choice, Role
 from autobs.core.errors import LaunchError, UsageError
 from autobs.core.options import Goal
 from autobs.core.protocol import Loader
-from autobs.core.readers import LARGEST_BATCH
 from autobs.core.scaling import accumulation_for, divisors
 from autobs.core.script.accumulation import find_accumulation
 from autobs.core.script.batch import find_batch_lever
@@ -71,6 +70,11 @@ class Script:
             return math.ceil(length / world)
         return math.ceil(samples * ranks / world)
 
+    @property
+    def samples_with_last_batch(self) -> int | None:
+        """`epoch_samples`, if the loader keeps a short last batch."""
+        return self.epoch_samples if self.loader and not self.loader.drop_last else None
+
     @cached_property
     def total(self) -> int | None:
         """The samples on a device in each optimizer step, if that number is to be kept."""
@@ -98,11 +102,19 @@ class Script:
         return Choice(size, accum, scale, lr, (*edits, *self.lowering.edits))
 
     @cached_property
+    def _firm_bounds(self) -> dict[str, int]:
+        """Those that rule out even the default."""
+        guess, bounds = self.evidence.guess, {}
+        if self.options.max_batch_size:
+            bounds["--max-batch-size"] = self.options.max_batch_size
+        if guess and guess.died_at:
+            bounds[f"an earlier run that ran out of memory at {guess.died_at} (see --no-cache)"] = guess.size
+        return bounds
+
+    @cached_property
     def bounds(self) -> dict[str, int]:
         """Each upper bound on the size, under the words that explain it."""
-        options, bounds = self.options, {}
-        if options.max_batch_size:
-            bounds["--max-batch-size"] = options.max_batch_size
+        options, bounds = self.options, dict(self._firm_bounds)
         if options.goal is Goal.FIT:
             bounds["the default size"] = max(self.default, options.min_batch_size + options.multiple_of - 1)
         if self.total:
@@ -115,11 +127,15 @@ class Script:
             bounds["the dataset"] = max(whole, 1)
         return bounds or {"the bound for an unknown dataset length": UNKNOWN_LENGTH_BOUND}
 
+    @property
+    def tightest_bound(self) -> str:
+        return min(self.bounds, key=self.bounds.__getitem__)
+
     @cached_property
     def sizes(self) -> Sizes:
         options, high = self.options, min(self.bounds.values())
         keeps_default = (
-            options.min_batch_size <= self.default <= (options.max_batch_size or LARGEST_BATCH)
+            options.min_batch_size <= self.default <= min(self._firm_bounds.values(), default=self.default)
             and self.default % options.multiple_of == 0
             and self.keeps_total(self.default)
         )
@@ -129,12 +145,12 @@ class Script:
             multiple=math.lcm(options.multiple_of, self.batch.factor.denominator),
             only=self._lattice,
             excluded=frozenset(size for size, trial in self.tried if self.is_refused(size, trial)),
-            epoch_samples=self.epoch_samples if self.loader and not self.loader.drop_last else None,
+            epoch_samples=self.samples_with_last_batch,
             default=self.default if keeps_default else None,
         )
         if sizes.above(0) is None and not keeps_default and not sizes.excluded:
             raise UsageError(
-                f"no allowed size is within {min(self.bounds, key=self.bounds.__getitem__)}, which gives {high}",
+                f"no allowed size is within {self.tightest_bound}, which gives {high}",
                 "lower --min-batch-size or --multiple-of"
                 if self._lattice != ()
                 else "name the script's accumulation with --accum-arg NAME",

@@ -76,7 +76,9 @@ def _collect(team: Team, running: RunningTrial, number: int) -> list[Trial]:
         time.sleep(POLL_SECONDS)
         team.check()
         said = {peer: message for peer, message in team.heard.items() if message.get("number") == number}
-        trials |= {peer: team.read(Trial, m["trial"]) for peer, m in said.items() if m["trial"] and peer not in trials}
+        for peer in said.keys() - trials.keys():
+            if said[peer]["trial"]:
+                trials[peer] = running.explained(team.read(Trial, said[peer]["trial"]))
         if 0 not in trials and (own := running.poll()):
             trials[0] = own
         if failed := [trial for trial in trials.values() if _has_failed(trial)]:

@@ -43,7 +43,7 @@ class Guard:
         if used <= room * _FULL:
             return None
         summary = f"its processes need {format_bytes(used)} of the {format_bytes(room)} of host memory"
-        return Failure(Cause.MEMORY, summary)
+        return Failure(Cause.MEMORY, summary, resource="host memory")
 
     def was_busy(self) -> bool:
         """Since the last call, and by more than the polling of a process that waits."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from autobs.core.errors import LaunchError
+from autobs.core.protocol import Request
 from autobs.launch.trials import scratch
 
 
@@ -32,6 +33,7 @@ class Keeper:
             )
 
     def ask(self, order: str, **details: Any) -> Any:
+        """Call the nursery's method named `order`."""
         with contextlib.suppress(OSError):  # The missing answer tells.
             self._channel.sendall(json.dumps({"do": order, **details}, default=dataclasses.asdict).encode() + b"\n")
         return self._answer()
@@ -58,12 +60,16 @@ class Keeper:
             return Path(self.scratch, "nursery.log").read_text(errors="replace")[-4000:]
         return ""
 
-    def end_trial(self, folder: str) -> None:
-        self._tell("stop")
-        self._answer()  # The nursery has seen the ranks go.
-        self._tell(os.path.basename(folder))
+    def start_trial(self, request: Request) -> list[int]:
+        """The ranks' processes."""
+        return list(self.ask("start_ranks", request=request))
 
-    def _tell(self, line: str) -> None:
+    def end_trial(self, folder: str) -> None:
+        self._tell_keeper("stop")
+        self._answer()  # The second to `start_ranks`: the nursery has seen them go.
+        self._tell_keeper(os.path.basename(folder))
+
+    def _tell_keeper(self, line: str) -> None:
         assert self.process.stdin and self.process.stdout
         with contextlib.suppress(OSError):
             self.process.stdin.write(f"{line}\n".encode())

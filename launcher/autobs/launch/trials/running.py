@@ -41,7 +41,7 @@ class RunningTrial:
         self._started = self._progressed = self._surveyed = time.monotonic()
         self._give_up_evaluation = self._give_up_cause = float("inf")
         self._early_note: tuple[str, ...] | None = None
-        self._ranks: list[int] = keeper.ask("run", request=request)
+        self._ranks: list[int] = keeper.start_trial(request)
         self._guard = Guard(keeper.process.pid, room)
 
     @property
@@ -90,6 +90,13 @@ class RunningTrial:
         if now - self._surveyed > min(0.5, self._timeout / 3):
             return self._survey()
         return None
+
+    def explained(self, theirs: Trial) -> Trial:
+        """Another node's part of this trial, with what only this node's files can tell."""
+        if theirs.verdict is not Verdict.ERROR:
+            return theirs
+        failure = writes.missed_by_another_node(str(self._folder), theirs.failure)
+        return replace(theirs, report=replace(theirs.report, failure=failure))
 
     def _read(self) -> None:
         if self._inbox.read():

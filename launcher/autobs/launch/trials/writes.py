@@ -5,12 +5,16 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from autobs.core.oom import Cause
 from autobs.core.protocol import FILES_FOLDER, WRITTEN_FOLDER, Failure
 from autobs.core.units import MIB, format_bytes
 
 _WORTH_KEEPING = 16 * MIB
+_REFUSED = r"(?i:permission denied|readonly database|unable to open database)"
+_MISSING = r"(?i:no such file|does not exist)"
+_PATH = r"[\w.~+-]*[/.][\w./~+-]*\w|(?<=['\"])[\w ./~+-]+(?=['\"])"
 
 
 def _root(folder: str) -> str:
@@ -55,26 +59,39 @@ def overflow(folder: str, sizes: Mapping[str, int]) -> Failure:
 def refusal_hint(folder: str, text: str) -> str:
     """Native code is refused, or misses a folder that exists only in the overlay."""
     for line in reversed(text.splitlines()):
-        refused = re.search(r"(?i)permission denied|readonly database|unable to open database", line)
-        if not (refused or re.search(r"(?i)no such file|does not exist", line)):
+        if held := _held_back(folder, line):
+            where = _shown(os.path.dirname(held))
+        elif re.search(_REFUSED, line):
+            where = next((_shown(path) for path in reversed(_paths_in(line)) if _is_surely_a_path(path, line)), "PATH")
+        else:
             continue
-        paths = [
-            os.path.abspath(word)
-            for word in re.findall(r"[\w.~+-]*[/.][\w./~+-]*\w|(?<=['\"])[\w ./~+-]+(?=['\"])", line)
-        ]
-        held = [path for path in paths if not os.path.exists(path) and _is_only_in_overlay(folder, path)]
-        if refused or held:
-            near = [
-                path
-                for path in paths
-                if os.path.isdir(os.path.dirname(path))
-                and (os.path.exists(path) or f"{os.path.basename(path)}'" in line)
-            ]
-            where = _shown(os.path.dirname(held[-1])) if held else _shown(near[-1]) if near else "PATH"
-            return f"trials may not change your files; if this one has to, let it write for real with --keep {where}"
+        return f"trials may not change your files; if this one has to, let it write for real with --keep {where}"
     return ""
 
 
-def _is_only_in_overlay(folder: str, path: str) -> bool:
-    parent = os.path.dirname(path)
-    return os.path.exists(_root(folder) + path) or (os.path.isdir(_root(folder) + parent) and not os.path.isdir(parent))
+def missed_by_another_node(folder: str, failure: Failure) -> Failure:
+    """`failure`, explained if its node looked for what the trial in `folder` has written."""
+    if not (held := _held_back(folder, failure.summary)):
+        return failure
+    hint = (
+        f"another node needs {_shown(held)}, but each node's trial sees only its own writes; "
+        "create its folder first, or --keep that folder if it holds no checkpoints"
+    )
+    return replace(failure, hint=hint, missed_write=True)
+
+
+def _paths_in(line: str) -> list[str]:
+    return [os.path.abspath(word) for word in re.findall(_PATH, line)]
+
+
+def _is_surely_a_path(path: str, line: str) -> bool:
+    return os.path.isdir(os.path.dirname(path)) and (os.path.exists(path) or f"{os.path.basename(path)}'" in line)
+
+
+def _held_back(folder: str, line: str) -> str | None:
+    """The path that an error's `line` is about, if it or its folder exists only in the overlay."""
+    for path in reversed(_paths_in(line)) if re.search(f"{_REFUSED}|{_MISSING}", line) else ():
+        for each in (path, os.path.dirname(path)):
+            if os.path.exists(_root(folder) + each) and not os.path.exists(each):
+                return path
+    return None

@@ -32,8 +32,8 @@ class Meter:
         if with_workers and self._queued():
             self._host.count_workers()
         memory = self._measure(resting)
-        if problem := self._problem(memory):
-            self._reporter.halt(memory=memory, failure=Failure(Cause.MEMORY, problem))
+        if shortage := self._shortage(memory):
+            self._reporter.halt(memory=memory, failure=shortage)
         # With cards in reach, only a step shows that the script stays on the CPU.
         if self.on_cards:
             self._host.release()
@@ -55,14 +55,16 @@ class Meter:
         self.on_cards = on_card is not None
         return on_card or self._host.measure(resting, self._queued())
 
-    def _problem(self, memory: Memory) -> str:
+    def _shortage(self, memory: Memory) -> Failure | None:
         queued, limits = self._queued(), self._limits
         needs = (
-            ("it", memory.peak_bytes, memory.budget_bytes),
-            ("its loader's /dev/shm", queued, limits.shm_bytes),
-            ("its loader's host memory", queued + self._host.workers_bytes, limits.host_bytes * (1 - DEFAULT_MARGIN)),
+            ("", memory.peak_bytes, memory.budget_bytes),
+            ("/dev/shm", queued, limits.shm_bytes),
+            ("host memory", queued + self._host.workers_bytes, limits.host_bytes * (1 - DEFAULT_MARGIN)),
         )
-        for what, need, room in needs:
+        for resource, need, room in needs:
             if need > room:
-                return f"{what} needs {format_bytes(need)} of {format_bytes(room)}"
-        return ""
+                who = f"its loader's {resource}" if resource else "it"
+                summary = f"{who} needs {format_bytes(need)} of {format_bytes(room)}"
+                return Failure(Cause.MEMORY, summary, resource=resource)
+        return None
