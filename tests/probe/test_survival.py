@@ -124,3 +124,9 @@ def test_a_full_dev_shm_is_named(project):
     project.toy(step="if size > 1: raise RuntimeError('DataLoader worker (pid 1) is killed by signal: Bus error.')")
     assert project.plan("train.py")["limited_by"] == "/dev/shm"
     assert "give the job more /dev/shm" in project.error("train.py", "--min-batch-size", 4)
+
+
+@pytest.mark.slow
+def test_every_trial_reaches_a_later_epoch_that_needs_more(project):
+    project.toy(step="if _ == 2: torch.ones(size, 2**21); size > 20 and run_out_of_memory()")
+    assert project.plan("train.py", *UP_TO_32, "--", "--epochs", 5)["batch_size"] == 20

@@ -148,6 +148,7 @@ class Report:
 
     still_rising: bool = False  # The peak never levelled off.
     settled: bool = False  # Training fits. Only evaluation can still fail the trial.
+    rose_late: bool = False  # A later epoch needed more memory than the first.
     was_cut: bool = False  # An epoch was ended early, which the script may not expect.
     done: bool = False
     failure: Failure | None = None

@@ -32,6 +32,13 @@ def best_size(script: Script) -> int:
     return size
 
 
+def later_epochs_matter(script: Script) -> bool:
+    """Unless a whole trial has met no evaluation there, and none has needed more memory there."""
+    trials = script.evidence.trials
+    needed_more = any(t.report.rose_late or (t.report.settled and t.maybe_too_large) for t in trials)
+    return needed_more or not any(t.fits and not t.report.evaluated for t in trials)
+
+
 def _cautious(script: Script, size: int) -> int:
     """A setting that only has the right value may be the model's depth, so its first change is small."""
     setting, doubled = script.batch.setting, script.sizes.at_most(script.default * 2) or 0

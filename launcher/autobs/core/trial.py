@@ -83,6 +83,7 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         step_seconds=tuple(map(max, zip(*(report.step_seconds for report in reports), strict=False))),
         scan=max(scans, key=lambda scan: scan.seen, default=None),
         still_rising=any(report.still_rising for report in reports),
+        rose_late=any(report.rose_late for report in reports),
         imports=(),
         stale_import=any(report.stale_import for report in reports),
     )

@@ -74,9 +74,10 @@ class Planner:
         """For a pinned size: only how to set it, and the rate."""
         script = self._try(run, None, None)
         if script.options.keeps_global_batch and not script.keeps_total(size):
+            naming = "" if script.accumulation.is_adjustable else ", and name its accumulation with --accum-arg NAME"
             raise UsageError(
                 f"the pinned size {size} cannot keep {script.total} samples on each device in an optimizer step",
-                "pin a size that divides that number, and name the script's accumulation with --accum-arg NAME",
+                f"pin a size that divides that number{naming}",
             )
         if size != script.default:
             script = self._try(run, script.choice(size), script)
@@ -106,8 +107,7 @@ class Planner:
     def _run(self, run: RunTrial, choice: Choice | None, script: Script | None) -> Trial:
         options = self._job.options
         times = bool(options.report) or (options.goal is Goal.FASTEST and not self._job.pinned_size)
-        # If a whole trial has met no evaluation, the next will not either.
-        seeks = not script or not any(t.fits and not t.report.evaluated for t in script.evidence.trials)
+        seeks = not script or steering.later_epochs_matter(script)
         # What a trial writes to a kept folder lasts, and must be what the real run would write.
         depth = Depth(options.trial_steps, TIMED_STEPS * times, seeks, quick_weights=not options.keep)
         what = f"batch size {choice.batch_size}" if choice else "the script as written"

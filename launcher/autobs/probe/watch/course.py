@@ -41,7 +41,7 @@ class Course:
         while self._reporter.report.steps < steps or self._vote.any(rises or self._expects_more()):
             yield
             earlier, peak = peak, self._peak()
-            rises = peak > earlier * (1 + (_RISE_ON_CARD if self._meter.on_cards else _RISE_ON_CPU))
+            rises = self._is_rise(earlier, peak)
             rising_steps += rises
             if rising_steps > _MOST_RISING_STEPS:
                 self._reporter.update(still_rising=True)
@@ -60,7 +60,7 @@ class Course:
 
     def _reach_evaluation(self) -> Iterator[None]:
         """End epochs early until one is followed by an evaluation, and take a step after that."""
-        loaders = self._loaders
+        loaders, level = self._loaders, self._peak()
         epochs = _EPOCHS_WITH_MORE_DATA if self._vote.any(self._reporter.report.datasets > 1) else _EPOCHS
         for _ in range(epochs):
             if self._vote.any(self.has_evaluated):
@@ -72,7 +72,10 @@ class Course:
                     break
             else:
                 break  # The script has no epochs.
-        self._peak()
+        self._reporter.update(rose_late=self._is_rise(level, self._peak()))
+
+    def _is_rise(self, earlier: int, peak: int) -> bool:
+        return peak > earlier * (1 + (_RISE_ON_CARD if self._meter.on_cards else _RISE_ON_CPU))
 
     def _peak(self) -> int:
         return self._meter.check(with_workers=True).peak_bytes
