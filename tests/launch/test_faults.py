@@ -165,3 +165,9 @@ def test_an_option_of_ours_that_the_script_rejects_is_moved(project):
     project.toy()
     error = project.error("train.py", "--epochs", 2, "--nproc", 2, status=2)
     assert "autobs-launch train.py --nproc 2 -- --epochs 2" in error
+
+
+@pytest.mark.slow
+def test_a_misspelt_option_after_the_script_gets_the_nearest(project):
+    project.toy()
+    assert "the nearest is --goal" in project.error("train.py", "--gaol", "fit", "--dry-run", status=2)

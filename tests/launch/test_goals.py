@@ -72,3 +72,11 @@ def test_fastest_says_when_memory_ended_its_gains(project):
     project.toy(setup="import time; clock = [0]; time.perf_counter = lambda: clock[0]", step="clock[0] += 1")
     plan = project.plan("train.py", "--goal", "fastest", "--", "--room", 20)
     assert (plan["batch_size"], plan["limited_by"]) == (16, "memory")
+
+
+@pytest.mark.slow
+def test_fastest_keeps_the_default_of_a_run_too_short_to_time(project):
+    project.toy(step="if step == 4: break")
+    plan = project.plan("train.py", "--goal", "fastest")
+    assert (outcomes(plan), plan["limited_by"]) == ([(8, "fits")], "a run too short to time")
+    assert "could be timed" in plan["warnings"][0]

@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def gather(*words, **environ):
-    return settings.gather(command_line.parse([*words, "train.py"]).options, environ)
+    return settings.gather(command_line.parse([*words, "train.py"]).options, environ)[0]
 
 
 def test_the_command_line_wins_then_variables_then_files(folder):
@@ -53,6 +53,9 @@ def test_a_file_as_people_save_it(folder, saved):
         ("nproc = 99999999999", "nproc cannot be", "from 1 to 1,024"),
         ("nproc = [1, 2]", "nproc cannot be a list", "one value"),
         ("trial-timeout = inf", "trial-timeout cannot be", "seconds"),
+        ("nnodes = 2", "there is no setting 'nnodes'", "torchrun's"),
+        ("batch_size = 64", "there is no setting 'batch_size'", "ADAPTIVE_BS_FOR_DIST"),
+        ('[tool.autobz]\ngoal = "fit"', r"\[tool.autobz] would be ignored", "[tool.autobs]"),
         ("goal = fit", "is not TOML", 'goal = "fit"'),
         ("#" * 2**21, "is larger than 1 MiB", ""),
     ],
@@ -63,6 +66,16 @@ def test_a_wrong_file_is_named_with_its_key(folder, text, message, hint):
     with pytest.raises(UsageError, match=rf"autobs.toml:? {message}") as raised:
         gather()
     assert hint in raised.value.hint
+
+
+def test_a_conflict_says_where_each_option_comes_from(folder):
+    (folder / "autobs.toml").write_text("max-batch-size = 4")
+    with pytest.raises(UsageError) as raised:
+        gather(AUTOBS_MIN_BATCH_SIZE="8")
+    assert raised.value.hint.splitlines()[1:] == [
+        "--max-batch-size comes from autobs.toml",
+        "--min-batch-size comes from AUTOBS_MIN_BATCH_SIZE",
+    ]
 
 
 def test_the_examples_load():

@@ -40,6 +40,22 @@ def test_a_plan_as_windows_saves_it(project, stored, encoding):
     assert project.plan(*LOCKED)["batch_size"] == 32
 
 
+def test_what_a_plan_overrides_is_said(project, stored):
+    assert "to search again" not in project.launch(*LOCKED, "--dry-run").err
+    project.write("other.py", "")
+    project.write("autobs.toml", 'lr-scaling = "none"\nmemory-limit = "100m"\nnproc = 4')
+    said = project.launch("other.py", *LOCKED[1:], "--dry-run").err
+    assert "autobs.toml sets lr-scaling, memory-limit\n" in said
+    assert all(doubt in said for doubt in ("made for train.py", "needs 260 MiB", "by 2, not by the none rule"))
+
+
+@pytest.mark.parametrize(("path", "said"), [("train.py", "which is no report"), ("plan.json", "both name")])
+def test_a_report_replaces_no_other_file(project, stored, path, said):
+    before = project.files()
+    assert said in project.error(*LOCKED, "--report", path, status=2)
+    assert project.files() == before
+
+
 def test_a_plan_as_other_programs_write_it(project, stored):
     clean, text = project.plan(*LOCKED), stored.read_text()
     stored.write_text(text.replace(": 32", ': "32"').replace(": 8,", ": 8.0,").replace("world_size", "World-Size"))
@@ -52,6 +68,7 @@ def test_a_plan_as_other_programs_write_it(project, stored):
     ("args", "said"),
     [
         (["--max-batch-size", 16], "batch size 32, which"),
+        (["--goal", "same-global"], "a global batch of 64, but the script's own is 16"),
         (["--nproc", 4], "a world size of 2, not 4"),
         (["--", "--batch-size", 16], "--batch-size 8, but it is now 16"),
         (["--", "--lr=0.5"], "--lr 0.01, but it is now 0.5"),

@@ -17,6 +17,8 @@ from autobs.core.units import count
 FEW_STEPS = 20
 LARGE_GROWTH = 16
 
+_UNTIMED = "the script ended before its steps could be timed, so no larger size was tried; let it run for longer"
+
 
 def steps_per_epoch(script: Script, choice: Choice) -> int | None:
     if not script.epoch_samples:
@@ -44,10 +46,11 @@ def rate_note(script: Script, choice: Choice) -> str:
     }.get(rate.case, "not scaled: no setting reaches the optimizer")
 
 
-def warnings(script: Script, choice: Choice) -> tuple[str, ...]:
+def warnings(script: Script, choice: Choice, pinned: bool) -> tuple[str, ...]:
     from_trials = (note for trial in script.evidence.trials for note in trial.notes)
     found = (warning for check in (_growth, _rate, _budgets, _gaps) for warning in check(script, choice))
-    return tuple(dict.fromkeys((*found, *from_trials)))
+    is_untimed = script.options.goal is Goal.FASTEST and script.is_untimed and not pinned
+    return tuple(dict.fromkeys((*found, *[_UNTIMED] * is_untimed, *from_trials)))
 
 
 def notes(script: Script, choice: Choice) -> tuple[str, ...]:
@@ -64,6 +67,8 @@ def _growth(script: Script, choice: Choice) -> Iterator[str]:
     if script.total:
         if growth > LARGE_GROWTH:
             yield f"--global-batch-size is {growth:.3g} times the script's own, and the rate is not scaled"
+        if growth > 1 and steps is not None and steps < FEW_STEPS:
+            yield f"an epoch has only {count(steps, 'step')} at this --global-batch-size, so the run may train worse"
         return
     if steps is not None and steps < FEW_STEPS and script.epoch_samples:
         safe = max(script.epoch_samples // (FEW_STEPS * (choice.grad_accum or 1)), 1)
@@ -160,7 +165,5 @@ def _notes(script: Script, choice: Choice) -> Iterator[str]:
         yield "the trials never reached an evaluation"
     if (scan := trial.report.scan) and scan.seen == scan.total:
         yield f"samples differ in size: all {scan.seen:,} were measured, and the trials ran the largest"
-    if options.goal is Goal.FASTEST and not trial.report.step_seconds:
-        yield "the script ended before its steps could be timed"
     if options.goal is Goal.FASTEST and (spread := unsteadiness(script.results, script.sizes)) > UNSTEADY:
         yield f"one size's speed varied by {spread:.0%}, as on a busy machine, so close sizes were timed again"

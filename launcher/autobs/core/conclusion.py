@@ -32,7 +32,7 @@ def make_plan(script: Script, size: int, trials: Sequence[Trial], pinned: bool =
         edits=choice.edits,
         typed=typed_values(script.evidence.args, choice.edits),
         env=choice.variables,
-        warnings=advice.warnings(script, choice),
+        warnings=advice.warnings(script, choice, pinned),
         notes=advice.notes(script, choice),
         trials=tuple(trial_row(trial, script) for trial in trials),
         lr_rule=advice.rate_note(script, choice),
@@ -85,6 +85,8 @@ def _limited_by(script: Script, size: int) -> str:
         return "the script's own check" if any(trial.refuses_size for _, trial in larger) else script.tightest_bound
     if len(script.evidence.trials) >= (options.max_trials or math.inf):
         return "--max-trials"
+    if options.goal is Goal.FASTEST and script.is_untimed:
+        return "a run too short to time"
     if not larger:
         return script.tightest_bound if options.goal is Goal.FASTEST else "memory"
     if options.goal is Goal.FASTEST and any(result.fits and result.size > size for result in script.results):

@@ -27,3 +27,8 @@ class NodeError(LaunchError):
 
 def nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
+
+
+def resembled(word: str, known: Iterable[str]) -> str | None:
+    """The nearest, if it is near enough for `word` to be a slip of the fingers."""
+    return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=0.8)), None)

@@ -45,7 +45,8 @@ def nothing_fits(script: Script) -> LaunchError:
     if trial.verdict is not Verdict.TOO_LARGE:
         return script_failed(next(trial for _, trial in failed if trial.verdict is not Verdict.TOO_LARGE))
 
-    message = f"no batch size fits: the smallest tried, {size}, ran out of {trial.lacked}"
+    which = "allowed" if any(trial.fits for _, trial in script.tried) else "tried"
+    message = f"no batch size fits: the smallest {which}, {size}, ran out of {trial.lacked}"
     if trial.report.stage is Stage.EVALUATING:
         message += " in evaluation"
     if trial.lacked == "memory" and (memory := trial.report.memory):

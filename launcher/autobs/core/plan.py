@@ -69,6 +69,10 @@ class Plan:
     def global_batch_size(self) -> int:
         return self.batch_size * self.grad_accum * self.world_size
 
+    @property
+    def default_global_batch_size(self) -> int:
+        return self.default_batch_size * self.default_grad_accum * self.world_size
+
 
 def typed_values(args: Sequence[str], edits: Sequence[Edit]) -> dict[str, float]:
     edited = {name for edit in edits for name in edit.setting.names}

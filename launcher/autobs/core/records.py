@@ -1,7 +1,6 @@
 """Frozen records from JSON, checked against their annotations."""
 
 import dataclasses
-import difflib
 import enum
 import functools
 import reprlib
@@ -9,6 +8,7 @@ import types
 import typing
 from typing import Any, TypeVar
 
+from autobs.core.errors import resembled
 from autobs.core.units import parse_number
 
 Record = TypeVar("Record")
@@ -57,8 +57,8 @@ def _convert_record(kind: Any, data: Any, key: str) -> Any:
         if field.name in data:
             values[field.name] = _convert(_annotations(kind)[field.name], data[field.name], inner)
         elif field.default is field.default_factory is dataclasses.MISSING:
-            alike = difflib.get_close_matches(field.name, data.keys() - _annotations(kind).keys(), n=1, cutoff=0.8)
-            raise ValueError(f"{inner} is missing" + "".join(f"; is {name} a misspelling of it?" for name in alike))
+            alike = resembled(field.name, data.keys() - _annotations(kind).keys())
+            raise ValueError(f"{inner} is missing" + (f"; is {alike} a misspelling of it?" if alike else ""))
     return kind(**values)
 
 

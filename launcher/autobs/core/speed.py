@@ -52,8 +52,9 @@ def unsteadiness(results: Sequence[Result], sizes: Sizes) -> float:
 
 
 def _doubled(results: Sequence[Result], sizes: Sizes, start: int, reached: int) -> int | None:
-    ceiling = smallest_failure(results)
-    if ceiling <= reached * 2 or _has_levelled_off(_best_of_each(results, sizes)):
+    ceiling, timed = smallest_failure(results), _best_of_each(results, sizes)
+    is_timed = timed and timed[-1].size == reached  # If the script ended too soon, it will at a larger size too.
+    if not is_timed or ceiling <= reached * 2 or _has_levelled_off(timed):
         return None
     # From the start, so that one size that is not allowed does not shift all later ones.
     doublings = (start * 2.0**power for power in itertools.count(math.floor(math.log2(reached / start))))

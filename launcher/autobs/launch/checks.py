@@ -1,12 +1,13 @@
 """What can be found wrong before any trial."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
 from pathlib import Path
 
 from autobs.core.errors import UsageError
-from autobs.launch import files
+from autobs.launch import files, report
 from autobs.launch.job import Job
 from autobs.launch.output import Output
 
@@ -34,11 +35,22 @@ def check_files(job: Job, output: Output) -> None:
     if job.options.plan and not os.path.lexists(job.options.plan):
         files.check_writable(Path(job.options.plan), "--plan")
     if job.options.report:
-        files.check_writable(Path(job.options.report), "--report")
+        _check_report(Path(job.options.report), job)
     for path in job.options.keep:
         if not os.path.lexists(path):
             parent = next(each for each in Path(path).absolute().parents if each.exists())
             output.warning(f"until {path} exists, --keep lets native code in a trial write in all of {parent}")
+
+
+def _check_report(path: Path, job: Job) -> None:
+    files.check_writable(path, "--report")
+    hint = "give the report a file of its own, such as report.html"
+    if job.options.plan and path.resolve() == Path(job.options.plan).resolve():
+        raise UsageError(f"--report and --plan both name {path}", hint)
+    if files.would_replace(path) and path.suffix.lower() not in (".html", ".htm"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if not report.START.encode().startswith(file.read(len(report.START))):
+                raise UsageError(f"--report would replace {path}, which is no report", hint)
 
 
 def _has_module(name: str) -> bool:

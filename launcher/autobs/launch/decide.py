@@ -24,7 +24,10 @@ def find_plan(workshop: Workshop, team: Team | None, output: Output) -> Plan:
     job = workshop.job
     if job.options.plan and os.path.lexists(job.options.plan):
         output.note(f"using the plan in {job.options.plan}, with no trial")
-        return read_for(job, Path(job.options.plan), "delete it to search again, or name another file")
+        plan = read_for(job, Path(job.options.plan), "delete it to search again, or name another file")
+        for doubt in plan_file.doubts(plan, job):
+            output.warning(f"{doubt}; delete {job.options.plan} to search again")
+        return plan
     if job.slurm and job.slurm.restarts and (path := remembered.requeue_path(job)):
         if os.path.exists(path):
             output.note("the job was requeued, so it keeps its plan")

@@ -60,6 +60,10 @@ def check_writable(path: Path, option: str) -> None:
         raise UsageError(f"{option} {path} cannot be written", "name a file in a folder that you can write to")
 
 
+def would_replace(path: Path) -> bool:
+    return path.exists() and not _stream(path)
+
+
 def _stream(path: Path) -> int | Path | None:
     """What to open if `path` must not be replaced: a pipe, a device, or the job's own log, as /dev/stdout may be."""
     for descriptor in (1, 2):

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from autobs.core.errors import UsageError
+from autobs.core.errors import UsageError, resembled
 from autobs.core.trial import Trial, Verdict
 from autobs.launch.command_line import AFTER_SCRIPT, PROGRAM, Call, spelling, take
 
@@ -22,8 +22,10 @@ def check_ownership(call: Call, first: Trial) -> None:
             f"if it is the script's:  {_line(call, ours, [*theirs, *call.args])}\n"
             f"if it is ours:  {_line(call, [word for typed in call.taken for word in typed], call.args)}",
         )
-    words, ours, theirs = list(call.args), [], []
     must_be_defined = call.is_script_first and not call.has_separator
+    if must_be_defined:
+        _check_spelling(call.args, defined, first)
+    words, ours, theirs = list(call.args), [], []
     while words:
         name = spelling(words[0])
         if name in AFTER_SCRIPT and name not in defined and (must_be_defined or _is_rejected(words[0], first)):
@@ -35,6 +37,15 @@ def check_ownership(call: Call, first: Trial) -> None:
             f"{spelling(ours[0])} is an option of {PROGRAM}, but where it stands it goes to the script",
             _line(call, [*(word for typed in call.taken for word in typed), *ours], theirs),
         )
+
+
+def _check_spelling(words: Sequence[str], defined: set[str], trial: Trial) -> None:
+    for word in words:
+        name = spelling(word)
+        if name.startswith("--") and _is_rejected(word, trial):
+            meant = resembled(name, {*AFTER_SCRIPT, *defined})
+            if meant != name and meant in AFTER_SCRIPT and meant not in defined:
+                raise UsageError(f"neither {PROGRAM} nor the script has the option {name}", f"the nearest is {meant}")
 
 
 def _is_rejected(word: str, trial: Trial) -> bool:

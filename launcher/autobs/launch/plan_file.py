@@ -2,14 +2,18 @@
 
 import dataclasses
 import json
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from autobs.core import variables
 from autobs.core.arguments import TEMPLATES, templates_in
 from autobs.core.errors import UsageError
+from autobs.core.options import Goal
 from autobs.core.plan import FORMAT_VERSION, Plan, typed_values
 from autobs.core.records import load
 from autobs.core.resize import is_consistent
+from autobs.core.units import format_bytes
 from autobs.launch.files import read_text
 from autobs.launch.job import Job
 
@@ -46,6 +50,21 @@ def check_applies(plan: Plan, job: Job, source: str, hint: str) -> None:
         raise UsageError(f"{source} was made for {difference}", hint)
 
 
+def doubts(plan: Plan, job: Job) -> Iterator[str]:
+    """What a plan that applies may still have been made without."""
+    options, command = job.options, plan.command
+    theirs = command[command.index("--") + 1 :][:1] if "--" in command else ()
+    if theirs and Path(theirs[0]).name != Path(job.call.script).name:
+        yield f"the plan was made for {theirs[0]}"
+    if options.memory_limit and (plan.peak_bytes or 0) > options.memory_limit:
+        yield f"the plan needs {format_bytes(plan.peak_bytes or 0)}, more than --memory-limit"
+    # A retry that doubles accumulation leaves the rate as it was at the first size.
+    sizes = (plan.batch_size, plan.lowered_from or plan.batch_size)
+    due = (options.lr_scaling.factor(size, plan.default_batch_size) for size in sizes)
+    if plan.lr_scale != 1 and not any(math.isclose(plan.lr_scale, factor, rel_tol=1e-6) for factor in due):
+        yield f"the plan scales the rate by {plan.lr_scale:.3g}, not by the {options.lr_scaling} rule"
+
+
 def _difference(plan: Plan, job: Job) -> str:
     if plan.world_size != job.world_size:
         return f"a world size of {plan.world_size}, not {job.world_size}"
@@ -54,6 +73,9 @@ def _difference(plan: Plan, job: Job) -> str:
     if job.options.global_batch_size not in (None, plan.global_batch_size):
         return f"a global batch of {plan.global_batch_size}, not {job.options.global_batch_size}"
     options, size = job.options, plan.batch_size
+    moves_total = not plan.derives_accum and plan.global_batch_size != plan.default_global_batch_size
+    if options.goal is Goal.SAME_GLOBAL and not options.global_batch_size and moves_total:
+        return f"a global batch of {plan.global_batch_size}, but the script's own is {plan.default_global_batch_size}"
     is_allowed = options.min_batch_size <= size <= (options.max_batch_size or size) and not size % options.multiple_of
     if not (is_allowed or job.pinned_size):
         return f"batch size {size}, which --min-batch-size, --max-batch-size or --multiple-of rules out"

@@ -10,6 +10,8 @@ from autobs.core.speed import TIMED_STEPS
 from autobs.core.units import GIB, MIB
 from autobs.launch import summary
 
+START = "<!doctype html>"
+
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 280, 64, 24, 30, 44
 _STYLE = """
 :root { color-scheme: light dark }
@@ -37,7 +39,7 @@ def page(plan: Plan, script: str) -> str:
     speed = _chart(plan, "samples/s", lambda row: row.samples_per_second or 0)
     facts = "".join(f"<tr><th>{escape(label)}</th><td>{escape(value)}</td></tr>" for label, value in summary.rows(plan))
     remarks = [*(f"Warning: {text}." for text in plan.warnings), *(f"Note: {text}." for text in plan.notes)]
-    return f"""<!doctype html>
+    return f"""{START}
 <html lang="en">
 <head>
 <meta charset="utf-8">

@@ -2,25 +2,42 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from autobs.core import variables
 from autobs.core.errors import UsageError, nearest
 from autobs.core.options import OPTIONS, Options, field_name, own_name
-from autobs.launch.files import read_text
+from autobs.launch import settings_files, torchrun
 
 _PREFIX = "AUTOBS_"
-_PASTED_SPACES = r"(?m)^[ \xa0]+|[ \xa0]+(?=[=#]|$)|(?<==)[ \xa0]+"  # Web pages have no-break ones.
 
 
-def gather(typed: Mapping[str, Sequence[str]], environ: Mapping[str, str] = os.environ) -> Options:
-    given = dict(_from_variables(environ)) | {flag: _read(flag, texts, flag) for flag, texts in typed.items()}
+def gather(
+    typed: Mapping[str, Sequence[str]], environ: Mapping[str, str] = os.environ
+) -> tuple[Options, dict[Path, list[str]]]:
+    """The options, and the keys that took effect from each file."""
+    from_variables = dict(_from_variables(environ))
+    given = from_variables | {flag: _read(flag, texts, flag) for flag, texts in typed.items()}
     values: dict[str, Any] = {}
-    for path in _files(given.get("--settings")):
-        values |= _from_file(path)
-    return Options(**{field_name(flag): value for flag, value in (values | given).items()})
+    sources: dict[str, Path | str] = {}
+    for path in settings_files.find(given.get("--settings")):
+        values |= (found := _from_file(path))
+        sources |= dict.fromkeys(found, Path(os.path.relpath(path)))
+    sources |= {flag: _variable(flag) for flag in from_variables}
+    sources = {flag: source for flag, source in sources.items() if flag not in typed}
+    try:
+        options = Options(**{field_name(flag): value for flag, value in (values | given).items()})
+    except UsageError as conflict:
+        named = (flag for flag in sources if flag in f"{conflict} {conflict.hint}")
+        conflict.hint += "".join(f"\n{flag} comes from {sources[flag]}" for flag in named)
+        raise
+    from_files: dict[Path, list[str]] = {}
+    for flag, source in sources.items():
+        if isinstance(source, Path):
+            from_files.setdefault(source, []).append(flag.lstrip("-"))
+    return options, from_files
 
 
 def _read(flag: str, texts: Sequence[str], source: str) -> Any:
@@ -33,6 +50,18 @@ def _flag(key: str) -> str:
     return own_name("--" + re.sub(r"[_\s]", "-", key.strip().lower()).lstrip("-"))
 
 
+def _variable(flag: str) -> str:
+    return _PREFIX + field_name(flag).upper()
+
+
+def _hint_for_unknown(flag: str, right: str) -> str:
+    if flag in torchrun.TAKES_VALUE:
+        return f"{flag} is torchrun's, so type it in the command"
+    if flag in ("--batch-size", "--lr", "--learning-rate"):
+        return f"give the script its own {flag}, or pin a size with {variables.BATCH_SIZE}=N; the nearest is {right}"
+    return f"the nearest is {right}"
+
+
 def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
     if ranks := environ.get("PET_NPROC_PER_NODE"):
         yield "--nproc", _read("--nproc", [ranks], "PET_NPROC_PER_NODE")
@@ -40,31 +69,18 @@ def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
         if not name.startswith(_PREFIX) or not text.strip():
             continue
         if (flag := _flag(name.removeprefix(_PREFIX))) not in OPTIONS:
-            right = _PREFIX + field_name(nearest(flag, OPTIONS)).upper()
-            raise UsageError(f"there is no setting {name}", f"the nearest is {right}")
+            raise UsageError(f"there is no setting {name}", _hint_for_unknown(flag, _variable(nearest(flag, OPTIONS))))
         separator = os.pathsep if OPTIONS[flag].is_path else ","
         yield flag, _read(flag, text.split(separator) if OPTIONS[flag].repeats else [text], name)
 
 
-def _files(named: str | None) -> list[Path]:
-    """The nearest pyproject.toml, then the nearest autobs.toml within that project."""
-    project, own = [], [Path(named)] if named else []
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if not own and os.path.isfile(folder / "autobs.toml"):
-            own = [folder / "autobs.toml"]
-        if os.path.isfile(folder / "pyproject.toml"):
-            project = [folder / "pyproject.toml"]
-            break
-    return project + own
-
-
 def _from_file(path: Path) -> dict[str, Any]:
     values = {}
-    for key, value in _table(path).items():
+    for key, value in settings_files.table_in(path).items():
         flag = _flag(key)
         if flag not in OPTIONS or flag == "--settings":
             right = nearest(flag, OPTIONS.keys() - {"--settings"}).lstrip("-")
-            raise UsageError(f"{path}: there is no setting {key[:80]!r}", f"the nearest is {right}")
+            raise UsageError(f"{path}: there is no setting {key[:80]!r}", _hint_for_unknown(flag, right))
         if flag in values:
             raise UsageError(f"{path}: {key} is set twice", "remove one")
         option, source = OPTIONS[flag], f"{path}: {key}"
@@ -76,24 +92,3 @@ def _from_file(path: Path) -> dict[str, Any]:
             texts = [str(path.parent / option.read(text, source)) for text in texts]
         values[flag] = _read(flag, texts, source)
     return values
-
-
-def _table(path: Path) -> dict[str, Any]:
-    is_project, text = path.name == "pyproject.toml", ""
-    try:
-        text = read_text(path)
-        document = tomllib.loads(re.sub(_PASTED_SPACES, lambda spaces: " " * len(spaces[0]), text))
-    except (ValueError, RecursionError) as problem:
-        if is_project and "autobs" not in text:  # Not ours to judge.
-            return {}
-        what = f"is not TOML: {problem}" if text else problem
-        raise UsageError(f"{path} {what}", 'settings are lines such as goal = "fit"') from None
-    if is_project:
-        document = {"tool": document.get("tool", {})}
-    elif "tool" not in document and "autobs" not in document:
-        return document
-    tool = document.pop("tool", None)
-    table = tool.get("autobs", {}) if isinstance(tool, dict) else document.pop("autobs", tool)
-    if not isinstance(table, dict):
-        raise UsageError(f"{path}: autobs must be a table", "start the settings with the line [tool.autobs]")
-    return document | table

@@ -12,14 +12,14 @@ def rows(plan: Plan) -> list[tuple[str, str]]:
     size = _change(str(plan.default_batch_size), str(plan.batch_size))
     factors = [count(plan.batch_size, "sample"), count(plan.world_size, "device")]
     factors += [f"{plan.grad_accum} accumulated"] * (plan.grad_accum > 1)
-    before = plan.default_batch_size * plan.default_grad_accum * plan.world_size
+    total = _change(str(plan.default_global_batch_size), str(plan.global_batch_size))
     rate = _change(*(f"{lr:.4g}" if lr else "unknown" for lr in (plan.default_lr, plan.lr)))
     accumulation = f"{plan.default_grad_accum} -> {plan.grad_accum}"
     table = {
         "batch size": f"{size} on each device, limited by {plan.limited_by}",
         "learning rate": f"{rate} ({plan.lr_rule})",
         "accumulation": accumulation if plan.grad_accum != plan.default_grad_accum else "",
-        "global batch": f"{_change(str(before), str(plan.global_batch_size))} ({' x '.join(factors)})",
+        "global batch": f"{total} ({' x '.join(factors)})",
         "steps an epoch": f"{plan.steps_per_epoch:,}" if plan.steps_per_epoch else "unknown",
         "memory": _memory_used(plan),
     }

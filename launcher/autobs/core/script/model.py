@@ -149,8 +149,10 @@ class Script:
             default=self.default if keeps_default else None,
         )
         if sizes.above(0) is None and not keeps_default and not sizes.excluded:
+            divides = f"divides the {high} samples that each device has in an optimizer step"
+            is_within = f"is within {self.tightest_bound}, which gives {high}"
             raise UsageError(
-                f"no allowed size is within {self.tightest_bound}, which gives {high}",
+                f"no allowed size {divides if high == self.total else is_within}",
                 "lower --min-batch-size or --multiple-of"
                 if self._lattice != ()
                 else "name the script's accumulation with --accum-arg NAME",
@@ -208,6 +210,11 @@ class Script:
                     part / memory.budget_bytes for part in (memory.resting_bytes, memory.reserved_bytes)
                 )
                 yield Result(size, True, memory.load, resting, seconds, reserved)
+
+    @property
+    def is_untimed(self) -> bool:
+        """Whether the script has ended before a trial that wanted timings had them."""
+        return any(trial.fits and not trial.report.step_seconds for _, trial in self.tried)
 
     def passed(self, size: int) -> Trial | None:
         """The latest passing trial at `size`."""
