@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def gather(*words, **environ):
-    return settings.gather(command_line.parse([*words, "train.py"]).options, environ)[0]
+    return settings.gather(command_line.parse([*words, "train.py"]).options, environ).options
 
 
 def test_the_command_line_wins_then_variables_then_files(folder):
@@ -73,8 +73,8 @@ def test_a_conflict_says_where_each_option_comes_from(folder):
     with pytest.raises(UsageError) as raised:
         gather(AUTOBS_MIN_BATCH_SIZE="8")
     assert raised.value.hint.splitlines()[1:] == [
+        "--min-batch-size comes from the environment",
         "--max-batch-size comes from autobs.toml",
-        "--min-batch-size comes from AUTOBS_MIN_BATCH_SIZE",
     ]
 
 

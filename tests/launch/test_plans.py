@@ -45,7 +45,7 @@ def test_what_a_plan_overrides_is_said(project, stored):
     project.write("other.py", "")
     project.write("autobs.toml", 'lr-scaling = "none"\nmemory-limit = "100m"\nnproc = 4')
     said = project.launch("other.py", *LOCKED[1:], "--dry-run").err
-    assert "autobs.toml sets lr-scaling, memory-limit\n" in said
+    assert "autobs.toml sets --lr-scaling, --memory-limit\n" in said
     assert all(doubt in said for doubt in ("made for train.py", "needs 260 MiB", "by 2, not by the none rule"))
 
 

@@ -17,8 +17,6 @@ from autobs.core.units import count
 FEW_STEPS = 20
 LARGE_GROWTH = 16
 
-_UNTIMED = "the script ended before its steps could be timed, so no larger size was tried; let it run for longer"
-
 
 def steps_per_epoch(script: Script, choice: Choice) -> int | None:
     if not script.epoch_samples:
@@ -46,11 +44,10 @@ def rate_note(script: Script, choice: Choice) -> str:
     }.get(rate.case, "not scaled: no setting reaches the optimizer")
 
 
-def warnings(script: Script, choice: Choice, pinned: bool) -> tuple[str, ...]:
+def warnings(script: Script, choice: Choice) -> tuple[str, ...]:
     from_trials = (note for trial in script.evidence.trials for note in trial.notes)
     found = (warning for check in (_growth, _rate, _budgets, _gaps) for warning in check(script, choice))
-    is_untimed = script.options.goal is Goal.FASTEST and script.is_untimed and not pinned
-    return tuple(dict.fromkeys((*found, *[_UNTIMED] * is_untimed, *from_trials)))
+    return tuple(dict.fromkeys((*found, *from_trials)))
 
 
 def notes(script: Script, choice: Choice) -> tuple[str, ...]:
@@ -140,6 +137,8 @@ def _gaps(script: Script, choice: Choice) -> Iterator[str]:
         return
     if script.size_seen(trial) is None and choice.batch_size != script.default:
         yield "the script has no DataLoader or nn.Module, so no trial could check that the size took effect"
+    if script.is_untimed:
+        yield "the script ended before its steps could be timed, so no larger size was tried; let it run for longer"
     if not trial.report.evaluated and trial.report.datasets > 1:
         yield "no trial reached the script's evaluation, so its memory is untested; leave room with --margin"
     if trial.report.still_rising:

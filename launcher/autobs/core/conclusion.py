@@ -16,7 +16,7 @@ from autobs.core.trial import Trial, Verdict
 _OUTCOMES = {Verdict.FITS: "fits", Verdict.TOO_LARGE: "oom", Verdict.TIMEOUT: "timeout"}
 
 
-def make_plan(script: Script, size: int, trials: Sequence[Trial], pinned: bool = False) -> Plan:
+def make_plan(script: Script, size: int, trials: Sequence[Trial]) -> Plan:
     """`trials` is every run of the script, also those that the search has set aside."""
     choice, passed = script.choice(size), script.passed(size)
     memory = passed.report.memory if passed else None
@@ -32,7 +32,7 @@ def make_plan(script: Script, size: int, trials: Sequence[Trial], pinned: bool =
         edits=choice.edits,
         typed=typed_values(script.evidence.args, choice.edits),
         env=choice.variables,
-        warnings=advice.warnings(script, choice, pinned),
+        warnings=advice.warnings(script, choice),
         notes=advice.notes(script, choice),
         trials=tuple(trial_row(trial, script) for trial in trials),
         lr_rule=advice.rate_note(script, choice),
@@ -45,7 +45,7 @@ def make_plan(script: Script, size: int, trials: Sequence[Trial], pinned: bool =
         device=memory.device if memory else "",
         peak_bytes=memory.peak_bytes if memory else None,
         limit_bytes=memory.limit_bytes if memory else None,
-        limited_by="the pinned size" if pinned else _limited_by(script, size),
+        limited_by=_limited_by(script, size),
         templates=templates_in(script.evidence.args),
         epoch_samples=script.samples_with_last_batch,
     )
@@ -81,11 +81,13 @@ def _rate_in_use(script: Script, choice: Choice) -> float | None:
 
 def _limited_by(script: Script, size: int) -> str:
     options, larger = script.options, [(each, trial) for each, trial in script.tried if each > size]
+    if script.evidence.is_pinned:
+        return "the pinned size"
     if script.sizes.above(size) is None:
         return "the script's own check" if any(trial.refuses_size for _, trial in larger) else script.tightest_bound
     if len(script.evidence.trials) >= (options.max_trials or math.inf):
         return "--max-trials"
-    if options.goal is Goal.FASTEST and script.is_untimed:
+    if script.is_untimed:
         return "a run too short to time"
     if not larger:
         return script.tightest_bound if options.goal is Goal.FASTEST else "memory"

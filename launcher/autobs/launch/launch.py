@@ -19,8 +19,8 @@ from autobs.launch.trials.workshop import Workshop
 
 
 def launch(call: Call) -> None:
-    options, from_files = settings.gather(call.options)
-    job, output = find_job(call, options), Output()
+    gathered = settings.gather(call.options)
+    job, output = find_job(call, gathered.options), Output()
     with _team_for(job, output) as team:
         with Workshop(job, team.check if team else lambda: None) as workshop:
             check_script(job)
@@ -32,8 +32,8 @@ def launch(call: Call) -> None:
                 joint.follow(team, workshop)
                 plan = None
             else:
-                for path, keys in from_files.items():
-                    output.note(f"{path} sets {', '.join(keys)}")
+                for place, flags in gathered.origins.items():
+                    output.note(f"{place} sets {', '.join(flags)}")
                 check_files(job, output)
                 plan = decide.find_plan(workshop, team, output)
         plan = _announce(job, plan, team, output) if plan else _accept(job, team)
@@ -63,9 +63,10 @@ def _announce(job: Job, plan: Plan, team: Team | None, output: Output) -> Plan:
     if options.report:
         try:
             files.write_text(Path(options.report), report.page(plan, job.call.script))
-            output.note(f"the report is in {options.report}")
         except OSError as error:
             output.warning(f"the report {options.report} could not be written: {error.strerror}")
+        else:
+            output.note(f"the report is in {options.report}")
     if team:
         team.propose(plan)
     if options.json:

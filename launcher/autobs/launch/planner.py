@@ -37,7 +37,7 @@ class Planner:
 
     def plan(self, on_this_node: RunTrial, on_all_nodes: RunTrial | None) -> Plan:
         if size := self._job.pinned_size:
-            return make_plan(self._understand(on_all_nodes or on_this_node, size), size, self._trials, pinned=True)
+            return make_plan(self._understand(on_all_nodes or on_this_node, size), size, self._trials)
         script = self._search_job(on_this_node, on_all_nodes) if on_all_nodes else self._search(on_this_node)
         return make_plan(script, steering.best_size(script), self._trials)
 
@@ -99,7 +99,9 @@ class Planner:
             if trial.report.resumed and not job.pinned_size:
                 raise Resumes
             failures.check(trial)
-            script = Script(Evidence(job.call.args, job.options, job.world_size, trials, self._guess))
+            script = Script(
+                Evidence(job.call.args, job.options, job.world_size, trials, self._guess, bool(job.pinned_size))
+            )
         finally:
             self._output.trial(trial_row(trial, script), trial.notes)
         return script

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +15,28 @@ from autobs.launch import settings_files, torchrun
 _PREFIX = "AUTOBS_"
 
 
-def gather(
-    typed: Mapping[str, Sequence[str]], environ: Mapping[str, str] = os.environ
-) -> tuple[Options, dict[Path, list[str]]]:
-    """The options, and the keys that took effect from each file."""
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    origins: dict[str, list[str]]  # The options that were not typed, under the place that set them.
+
+
+def gather(typed: Mapping[str, Sequence[str]], environ: Mapping[str, str] = os.environ) -> Settings:
     from_variables = dict(_from_variables(environ))
-    given = from_variables | {flag: _read(flag, texts, flag) for flag, texts in typed.items()}
-    values: dict[str, Any] = {}
-    sources: dict[str, Path | str] = {}
-    for path in settings_files.find(given.get("--settings")):
-        values |= (found := _from_file(path))
-        sources |= dict.fromkeys(found, Path(os.path.relpath(path)))
-    sources |= {flag: _variable(flag) for flag in from_variables}
-    sources = {flag: source for flag, source in sources.items() if flag not in typed}
+    values = {flag: _read(flag, texts, flag) for flag, texts in typed.items()}
+    paths = settings_files.find((from_variables | values).get("--settings"))
+    places = {"the environment": from_variables} | {os.path.relpath(path): _from_file(path) for path in paths}
+    origins = {}
+    for place, found in places.items():
+        if flags := [flag for flag in found if flag not in values]:
+            origins[place], values = flags, found | values
     try:
-        options = Options(**{field_name(flag): value for flag, value in (values | given).items()})
+        return Settings(Options(**{field_name(flag): value for flag, value in values.items()}), origins)
     except UsageError as conflict:
-        named = (flag for flag in sources if flag in f"{conflict} {conflict.hint}")
-        conflict.hint += "".join(f"\n{flag} comes from {sources[flag]}" for flag in named)
+        said = f"{conflict} {conflict.hint}"
+        for place, flags in origins.items():
+            conflict.hint += "".join(f"\n{flag} comes from {place}" for flag in flags if flag in said)
         raise
-    from_files: dict[Path, list[str]] = {}
-    for flag, source in sources.items():
-        if isinstance(source, Path):
-            from_files.setdefault(source, []).append(flag.lstrip("-"))
-    return options, from_files
 
 
 def _read(flag: str, texts: Sequence[str], source: str) -> Any:
@@ -48,10 +47,6 @@ def _read(flag: str, texts: Sequence[str], source: str) -> Any:
 
 def _flag(key: str) -> str:
     return own_name("--" + re.sub(r"[_\s]", "-", key.strip().lower()).lstrip("-"))
-
-
-def _variable(flag: str) -> str:
-    return _PREFIX + field_name(flag).upper()
 
 
 def _hint_for_unknown(flag: str, right: str) -> str:
@@ -69,7 +64,8 @@ def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
         if not name.startswith(_PREFIX) or not text.strip():
             continue
         if (flag := _flag(name.removeprefix(_PREFIX))) not in OPTIONS:
-            raise UsageError(f"there is no setting {name}", _hint_for_unknown(flag, _variable(nearest(flag, OPTIONS))))
+            right = _PREFIX + field_name(nearest(flag, OPTIONS)).upper()
+            raise UsageError(f"there is no setting {name}", _hint_for_unknown(flag, right))
         separator = os.pathsep if OPTIONS[flag].is_path else ","
         yield flag, _read(flag, text.split(separator) if OPTIONS[flag].repeats else [text], name)
 

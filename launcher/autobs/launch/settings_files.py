@@ -13,7 +13,7 @@ _PASTED_SPACES = r"(?m)^[ \xa0]+|[ \xa0]+(?=[=#]|$)|(?<==)[ \xa0]+"  # Web pages
 
 
 def find(named: str | None) -> list[Path]:
-    """The nearest pyproject.toml, then the nearest autobs.toml within that project."""
+    """The nearest autobs.toml within the project, then the project's pyproject.toml."""
     project, own = [], [Path(named)] if named else []
     for folder in (Path.cwd(), *Path.cwd().parents):
         if not own and os.path.isfile(folder / "autobs.toml"):
@@ -21,7 +21,7 @@ def find(named: str | None) -> list[Path]:
         if os.path.isfile(folder / "pyproject.toml"):
             project = [folder / "pyproject.toml"]
             break
-    return project + own
+    return own + project
 
 
 def table_in(path: Path) -> dict[str, Any]:

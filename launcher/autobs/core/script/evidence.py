@@ -28,6 +28,7 @@ class Evidence:
     world_size: int
     trials: tuple[Trial, ...]  # The first ran the script as it was written.
     guess: Guess | None = None
+    is_pinned: bool = False
 
     @property
     def first(self) -> Report:

@@ -213,8 +213,9 @@ class Script:
 
     @property
     def is_untimed(self) -> bool:
-        """Whether the script has ended before a trial that wanted timings had them."""
-        return any(trial.fits and not trial.report.step_seconds for _, trial in self.tried)
+        """Whether the search for speed met a trial in which the script ended too soon."""
+        wants_timings = self.options.goal is Goal.FASTEST and not self.evidence.is_pinned
+        return wants_timings and any(trial.fits and not trial.report.step_seconds for _, trial in self.tried)
 
     def passed(self, size: int) -> Trial | None:
         """The latest passing trial at `size`."""
