@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import script_args
 
 pytestmark = pytest.mark.frameworks
+needs_fsdp_on_cpu = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="torch is too old")
 
 PROGRAMS = Path(__file__).with_name("programs")
 TRAINER = "--use_cpu --output_dir out --num_train_epochs 1 --eval_strategy epoch --save_only_model --learning_rate 1e-4"
@@ -47,7 +49,7 @@ def launch_and_compare(project, line):
         ("accelerate_loop.py --nproc 2", 2),
         (f"lightning_cli.py --nproc 2 --multiple-of 8 -- {LIGHTNING}", 2),
         ("hydra_app.py", 1),
-        ("sharded.py --nproc 2", 2),
+        pytest.param("sharded.py --nproc 2", 2, marks=needs_fsdp_on_cpu),
         ("scaled_loop.py", 1),
     ],
     ids=lambda value: str(value).partition(".")[0],

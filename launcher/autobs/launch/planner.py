@@ -99,9 +99,8 @@ class Planner:
             if trial.report.resumed and not job.pinned_size:
                 raise Resumes
             failures.check(trial)
-            script = Script(
-                Evidence(job.call.args, job.options, job.world_size, trials, self._guess, bool(job.pinned_size))
-            )
+            evidence = Evidence(job.call.args, job.options, job.world_size, trials, self._guess, bool(job.pinned_size))
+            script = Script(evidence)
         finally:
             self._output.trial(trial_row(trial, script), trial.notes)
         return script

@@ -15,7 +15,6 @@ from autobs.probe import cards, overlay, rank, script
 from autobs.probe.overlay import landlock
 from autobs.probe.preload import Preloader
 from autobs.probe.reporter import Reporter
-from autobs.probe.watch import host
 
 
 def serve(channel: socket.socket, scratch: str) -> None:
@@ -59,7 +58,7 @@ class _Nursery:
 
     def start_ranks(self, request: Any) -> None:
         """Answers twice: with their processes at once, and by returning when the keeper has killed them."""
-        request, file_bytes = load(Request, request), host.status().get("RssFile", 0)
+        request, file_bytes = load(Request, request), self._preloader.pages.total_bytes
 
         def start(index: int) -> int:
             def run_rank() -> NoReturn:

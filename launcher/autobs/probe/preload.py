@@ -17,6 +17,7 @@ import psutil
 from autobs.core.protocol import Program
 from autobs.probe import environment, forking, imports
 from autobs.probe.leading import Import, leading_imports
+from autobs.probe.watch.host import LibraryPages
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _GOOD, _SKIP, _STOP = b"g", b"s", b"x"
@@ -37,6 +38,7 @@ class Preloader:
         self._skipped: set[str] = set()
         self._is_over = sys.platform != "linux"
         self.speculation = Speculation()
+        self.pages = LibraryPages()
         environment.on_read(self._read.add)
 
     def load_leading(self, speculate: bool) -> None:
@@ -90,6 +92,7 @@ class Preloader:
                 os._exit(0)
         os.close(reading)
         os.close(writing)
+        self.pages.note()
         return verdict
 
     def _judge(self, statements: Sequence[str]) -> bytes:

@@ -12,6 +12,7 @@ from autobs.core.units import GIB, KIB, MIB
 
 DEFAULT_MARGIN = 0.15
 _LIBRARY_PAGES = 400 * MIB  # More file pages than this are mapped data, which the kernel can drop.
+_WORTH_NOTING = 16 * MIB
 _THREAD_STACK = 8 * MIB
 
 
@@ -25,9 +26,25 @@ def status() -> dict[str, int]:
     return {name.rstrip(":"): int(value) * KIB for name, value, _ in rows}
 
 
+class LibraryPages:
+    """What the imports have touched. The real run counts these pages, but a fork only if it touches them again."""
+
+    def __init__(self) -> None:
+        self._bytes_of: dict[str, int] = {}
+
+    def note(self) -> None:
+        if status()["RssFile"] < _WORTH_NOTING:
+            return
+        for file in psutil.Process().memory_maps():
+            self._bytes_of[file.path] = max(self._bytes_of.get(file.path, 0), file.rss - file.anonymous)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self._bytes_of.values())
+
+
 class HostMeter:
     def __init__(self, limits: Limits, inherited_file_bytes: int) -> None:
-        """A forked process counts a library's pages only when it touches them again."""
         self._limits, self._inherited = limits, inherited_file_bytes
         self.limit = min(limits.host_bytes, limits.memory_limit or limits.host_bytes)
         self.budget = int(self.limit * (1 - (DEFAULT_MARGIN if limits.margin is None else limits.margin)))
