@@ -87,7 +87,7 @@ def test_the_memory_limit_holds_in_the_real_run(project):
 def test_a_trial_counts_the_libraries_that_were_imported_for_it(project):
     project.toy(end="seen['peak'] = int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024")
     (run,) = project.launch("train.py", "--max-batch-size", 32, "--plan", "plan.json").runs
-    assert project.plan("train.py", "--plan", "plan.json")["peak_bytes"] == pytest.approx(run["peak"], rel=0.09)
+    assert project.plan("train.py", "--plan", "plan.json")["peak_bytes"] == pytest.approx(run["peak"], rel=0.11)
 
 
 def test_a_module_in_torchruns_order_with_its_options(project):

@@ -8,6 +8,7 @@ from autobs.core.arguments import templates_in
 from autobs.core.choice import Choice, Role
 from autobs.core.options import Goal
 from autobs.core.plan import FORMAT_VERSION, Plan, TrialRow, typed_values
+from autobs.core.protocol import Stage
 from autobs.core.script.model import Script
 from autobs.core.script.rates import Case
 from autobs.core.speed import samples_per_second
@@ -64,7 +65,8 @@ def trial_row(trial: Trial, script: Script | None) -> TrialRow:
         step_samples = size * (report.grad_accum or 1) * trial.ranks
         speed = round(samples_per_second(step_samples, report.step_seconds), 2)
     peak, budget = (report.memory.peak_bytes, report.memory.budget_bytes) if report.memory else (0, 0)
-    return TrialRow(size, outcome, peak, round(trial.seconds, 3), budget, speed, trial.ranks, detail)
+    evaluated_at = report.eval_batch_size if trial.maybe_too_large and report.stage is Stage.EVALUATING else None
+    return TrialRow(size, outcome, peak, round(trial.seconds, 3), budget, speed, trial.ranks, detail, evaluated_at)
 
 
 def _rate_in_use(script: Script, choice: Choice) -> float | None:

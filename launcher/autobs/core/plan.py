@@ -21,6 +21,7 @@ class TrialRow:
     samples_per_second: float | None = None  # Over the ranks of the trial.
     ranks: int = 1
     detail: str = ""
+    failed_evaluation_size: int | None = None
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,9 @@ class Output:
         start = (f"trial {self._trials:<2} size {row.batch_size or '?':<5} ", "")
         outcome = (f"{summary.OUTCOMES[row.outcome]:<9} ", colour)
         facts = f"{summary.memory_of(row):<22} {row.seconds:5.1f} s"
-        if row.samples_per_second:
+        if row.failed_evaluation_size:
+            facts += f"  evaluating {row.failed_evaluation_size}"
+        elif row.samples_per_second:
             facts += f"  {row.samples_per_second:,.0f} samples/s"
         room = width - len(start[0] + outcome[0] + facts) - 2
         bar = self._bar(row, min(room, _LONGEST_BAR), colour) if room >= 6 else []
