@@ -1,5 +1,6 @@
 import contextlib
 import os
+import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -36,6 +37,9 @@ def project(tmp_path):
         for process in project.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        for unread in (each for each in project.spawned if each.stderr and not each.stderr.closed):
+            with contextlib.suppress(subprocess.TimeoutExpired):  # It may be why another process hung.
+                print(unread.args, unread.communicate(timeout=5)[1])
 
 
 @pytest.fixture

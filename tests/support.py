@@ -41,6 +41,7 @@ class Project:
         self.root, self.home, self.temp = folder / "work", folder / "home", temp
         self.root.mkdir()
         self.home.mkdir()
+        self.spawned = []
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self.env |= {"HOME": str(self.home), "TMPDIR": str(temp), "CUDA_VISIBLE_DEVICES": ""}
         self.env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": "1"}
@@ -63,7 +64,10 @@ class Project:
 
     def spawn(self, *command, env=None, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(list(map(str, command)), cwd=self.root, env=self.env | (env or {}), **pipes | options)
+        words = list(map(str, command))
+        process = subprocess.Popen(words, cwd=self.root, env=self.env | (env or {}), **pipes | options)
+        self.spawned.append(process)
+        return process
 
     def start(self, *args, **options):
         return self.spawn(LAUNCH, *args, **options)

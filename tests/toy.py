@@ -1,6 +1,7 @@
 """An ordinary DDP script. `Project.toy` replaces each line that ends in a <name> with a test's own code."""
 
 import argparse
+import atexit
 import json
 import os
 
@@ -52,4 +53,5 @@ seen["rates"] = [group["lr"] for group in optimizer.param_groups]  # <rates>
 seen["env"] = {name: value for name, value in os.environ.items() if name.startswith("ADAPTIVE_")}
 # <end>
 os.write(1, f"\nRESULT {json.dumps(seen)}\n".encode())
+atexit.register(os._exit, 0)  # If gloo's threads abort Python's shutdown, the other nodes wait for 5 minutes.
 dist.destroy_process_group()

@@ -41,7 +41,7 @@ class RunningTrial:
         self._started = self._progressed = self._surveyed = time.monotonic()
         self._give_up_evaluation = self._give_up_cause = float("inf")
         self._early_note: tuple[str, ...] | None = None
-        self._ranks: list[int] = keeper.start_trial(request)
+        self._ranks = keeper.start_trial(request)
         self._guard = Guard(keeper.process.pid, room)
 
     @property
