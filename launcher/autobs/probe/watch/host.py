@@ -33,7 +33,7 @@ class LibraryPages:
         self._bytes_of: dict[str, int] = {}
 
     def note(self) -> None:
-        if status()["RssFile"] < _WORTH_NOTING:
+        if status().get("RssFile", 0) < _WORTH_NOTING:
             return
         for file in psutil.Process().memory_maps():
             self._bytes_of[file.path] = max(self._bytes_of.get(file.path, 0), file.rss - file.anonymous)
