@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from autobs.launch import preflight, supervisor
-from autobs.launch.configs import constants
+from autobs.launch.configs import constants, old_trees
 from autobs.launch.job import Invocation, Job, environment_for, find_job
 from autobs.launch.nodes import Nodes, join_nodes
 from autobs.launch.nodes.group import NodeGroup
@@ -28,6 +28,7 @@ from autobs.planning.knobs.batch_size import SizeNotSet
 from autobs.planning.plan import Decision, Plan
 from autobs.planning.script.facts import infer
 from autobs.planning.script.task import Task
+from autobs.planning.search import same_paths
 from autobs.planning.search.multi_node import search_and_confirm
 from autobs.planning.search.steps import FIRST, Done, Try
 from autobs.planning.search.trial_log import TrialLog
@@ -62,6 +63,7 @@ def make_plan(invocation: Invocation, progress: Progress) -> Agreement:
             if server.failure:
                 raise server.failure
             preflight.check_script(job)
+            old_trees.check_hold_no_run(job.args)
             progress.begin(nodes.is_leader, job.topology.nodes)
             with LocalRunner(job, server, nodes.check) as runner:
                 if isinstance(nodes, NodeGroup) and not nodes.is_leader:
@@ -142,7 +144,8 @@ def search(
     trials = [log.run(run, FIRST), *known]
     while True:
         inspect(trials)
-        failures.check(trials)
+        if not same_paths.explains_a_failure(trials):
+            failures.check(trials)
         script = infer(task, trials)
         log.show(script)
         match goal.next(script):

@@ -3,12 +3,11 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 
 from autobs.core.arguments import Setting
-from autobs.launch.configs import files
+from autobs.launch.configs import copies, files
 from autobs.planning.candidate import Edit, Role
 from support import UP_TO_32, script_args
 
@@ -39,8 +38,8 @@ def edited(tmp_path, name, text, **changes):
     edits = [
         Edit(Role.LR if type(value) is float else Role.STEPS, settings[key], value) for key, value in changes.items()
     ]
-    (copy,) = files.with_copies([str(path)], edits, tmp_path / "copies")
-    return Path(copy).read_text()
+    (copy,) = copies.for_the_run([str(path)], edits)
+    return copy.text
 
 
 @pytest.mark.parametrize("suffix", ["yaml", pytest.param("json", marks=slow), pytest.param("toml", marks=slow)])
@@ -50,7 +49,8 @@ def test_the_run_gets_an_edited_copy(project, suffix):
     project.write("configs/base.txt", "included")
     before = project.files()
     done = project.launch("train.py", *UP_TO_32, "--dry-run", "--", f"--config=configs/a/run.{suffix}")
-    assert project.files() == before
+    (copy,) = project.files().keys() - before.keys()
+    assert re.fullmatch(rf"configs/a/run\.autobs-\w+\.{suffix}", copy) and before.items() < project.files().items()
     (run,) = project.run("sh", "-c", done.command).runs
     assert (run["size"], run["rates"]) == (32, [0.02])
 
@@ -62,7 +62,8 @@ def test_a_stored_plan_makes_its_copy_again_and_notices_a_new_value(project):
     project.write("base.txt", "included")
     call = ("train.py", *UP_TO_32, "--plan", "plan.json", "--", "--config", "configs/run.yaml")
     project.plan(*call)
-    assert project.launch(*call, env={"XDG_STATE_HOME": str(project.home / "another node")}).runs[0]["size"] == 32
+    next(project.root.glob("configs/run.autobs-*")).unlink()
+    assert project.launch(*call).runs[0]["size"] == 32
     config.write_text(TEXTS["yaml"].replace("1e-2", "0.5"))
     assert "train.lr was 0.01 and is now 0.5" in project.error(*call, status=2)
 
@@ -80,30 +81,12 @@ def test_the_scripts_own_override_is_preferred(project):
     assert script_args(plan) == ["--config", "a.json", "--batch-size=32", "--lr=2.0"] and len(plan["trials"]) == 2
 
 
-@slow
-def test_files_that_the_script_writes_beside_its_config_are_warned_of(project):
-    project.toy(**READS, setup="(path.parent / 'results').mkdir()")
-    project.write("configs/run.yaml", TEXTS["yaml"])
-    project.write("base.txt", "included")
-    warnings = project.plan("train.py", *UP_TO_32, "--", "--config", "configs/run.yaml")["warnings"]
-    assert any("writes results beside its config file" in warning for warning in warnings)
-
-
 def test_only_the_digits_change(tmp_path):
     text = TEXTS["yaml"] + "model: !include m.yaml\nsteps: [10, 20]\nquoted: '0.5'\nname: größe\nlast: 1_000"
     expected = text.replace("&size 8", "&size 128").replace("1e-2", "2.0e-05").replace("10, 20", "5, 10")
     copy = edited(tmp_path, "a.yaml", text, train_batch_size=128, train_lr=2e-5, steps=10, quoted=0.25, last=7)
     assert copy == expected.replace("0.5", "0.25").replace("1_000", "7")
     assert edited(tmp_path, "a.toml", TEXTS["toml"], train_batch_size=32) == TEXTS["toml"].replace("8", "32")
-
-
-def test_a_link_in_the_copys_place_is_never_written_through(tmp_path):
-    edited(tmp_path, "a.yaml", "size: 8", size=32)
-    (copy,) = (Path(folder, "a.yaml") for folder, _, names in os.walk(tmp_path / "copies") if "a.yaml" in names)
-    copy.unlink()
-    copy.symlink_to(tmp_path / "work/a.yaml")
-    assert edited(tmp_path, "a.yaml", "size: 8", size=32) == "size: 32"
-    assert (tmp_path / "work/a.yaml").read_text() == "size: 8"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -80,13 +80,6 @@ def test_work_that_is_too_far_off_is_named(project):
     assert "what train.py:" in warning and "every 500,000 steps" in warning and "--retry-on-oom" in warning
 
 
-def test_no_checkpoint_is_brought_forward_if_it_may_go_to_a_bucket(project):
-    setup = "target, save_every = 's3://bucket/run', 5000\ndef save(): run_out_of_memory()"
-    project.toy(setup=setup, step="if (step + 1) % save_every == 0: save()")
-    (warning,) = project.plan("train.py", "--goal", "fit", *LONG)["warnings"]
-    assert "every 5,000 steps" in warning
-
-
 def test_a_trial_that_ends_many_epochs_stops_before_what_follows_them(project):
     project.toy(end="run_out_of_memory()")
     assert project.plan("train.py", "--goal", "fit", "--", "--epochs", 8)["total_steps"] == 8 * 128

@@ -115,10 +115,11 @@ class Console(Progress):
             self._line(("hint: ", "bold cyan"), (hint, ""))  # Unbroken, since it may be a command.
 
     def _labelled(self, label: str, style: str, text: str, indent: int = 0) -> None:
-        label, lines = f"{label}: ".ljust(indent), [text]
+        label, lines = f"{label}: ".ljust(indent), text.splitlines()
         if self._terminal:
             width = max(self._terminal.width - len(label), 20)
-            lines = textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+            wrapper = textwrap.TextWrapper(width, break_on_hyphens=False, break_long_words=False)
+            lines = [part for line in lines for part in wrapper.wrap(line)]
         self._line((label, style), (f"\n{' ' * len(label)}".join(lines), ""))
 
     def _line(self, *spans: Span, prefix: bool = True) -> None:

@@ -77,6 +77,8 @@ GROUPS = {
         "--keep": Option(
             "PATH", readers.path, "Keep what trials write there before they start to train. Repeat it for several.",
             repeats=True),
+        "--allow-host": Option(
+            "HOST", readers.host, "Let trials send anything to this host. Repeat it for several.", repeats=True),
         "--no-overlayfs": _switch("Hold back the trials' writes without mounting overlayfs."),
         "--no-cache": _switch("Neither use nor store the last search."),
     },
@@ -95,8 +97,8 @@ GROUPS = {
 # fmt: on
 OPTIONS = {name: option for group in GROUPS.values() for name, option in group.items()}
 
-# The first release passed these words to the script, so a script that defines one still gets it.
-NEWER_OPTIONS = ("--explain", "--no-overlayfs", "--scale-schedule", "--default-total-steps")
+# An earlier release passed these words to the script, so a script that defines one still gets it.
+NEWER_OPTIONS = ("--explain", "--no-overlayfs", "--scale-schedule", "--default-total-steps", "--allow-host")
 
 
 def own_name(flag: str) -> str:

@@ -15,6 +15,10 @@ FILES_FOLDER = "files"
 WRITTEN_FOLDER = "new"  # Inside FILES_FOLDER: what the trial wrote, under its absolute path.
 MOUNTED_FOLDER = "mounted"  # The same, for the writes that overlayfs took.
 TEMP_FOLDER = "tmp"
+HELD_FILE = "held"  # A line for each write to a server that was held back, with its host.
+STRAYS_FILE = "strays"  # A line for each name that the script has derived from that of a config's edited copy.
+
+COPY_TAG = ".autobs-"  # The name of an edited copy has this before its suffix.
 
 STACK_SIGNAL = signal.SIGURG  # It makes a rank dump its stack. Scripts have no other use for this signal.
 
@@ -59,6 +63,7 @@ class Program:
     paths: Paths
     timeout: float
     numa_binding: str = ""  # The mode of torchrun's option.
+    allowed_hosts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -315,8 +320,13 @@ class Report:
     weight_files: tuple[str, ...] = ()  # The files from which it loaded the model's weights.
     sources: tuple[str, ...] = field(default=(), repr=False)  # The user's modules and config files.
     files_read: tuple[str, ...] = field(default=(), repr=False)  # Any that it read before its first batch.
+    files_written: tuple[str, ...] = field(default=(), repr=False)  # Some of them, with the folders that it made.
+    strays: tuple[str, ...] = ()  # Names that it has derived from that of a config's edited copy.
+    closed_configs: tuple[str, ...] = ()  # The config files beside which no copy can be written.
     surroundings: str = ""  # A digest of the installed libraries, and of the numbers in its arguments and variables.
     read_stdin: bool = False
+    held_hosts: tuple[str, ...] = ()  # The servers that it tried to write to.
+    open_connections: tuple[str, ...] = ()  # Those to other machines, on which no write can be held back.
     missing_hooks: tuple[str, ...] = ()  # A warning for each measurement that a library's version rules out.
 
     imports_torch: bool = False

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -72,6 +73,15 @@ def name(text: str) -> str:
     if not is_name(text.removesuffix("=")):
         raise ValueError("the name of one of the script's settings, such as --batch-size or data.batch_size=")
     return text
+
+
+def host(text: str) -> str:
+    """A pasted URL stands for its host."""
+    if not (found := re.fullmatch(r"(?:\w+://)?((?:[\w.-]+|\[[\da-fA-F:.]+])(?::(\d{1,5}))?)(?:/.*)?", text)):
+        raise ValueError("one host with no wildcard, such as example.com or 10.0.0.5:8080")
+    if int(found[2] or 0) > 65535:
+        raise ValueError("a port up to 65535")
+    return found[1].lower()
 
 
 def path(text: str) -> str:

@@ -1,11 +1,9 @@
 """The job: what to run, where, and on how many ranks."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-
-import platformdirs
 
 from autobs.core import variables
 from autobs.core.errors import UsageError
@@ -14,7 +12,7 @@ from autobs.core.search import Guess
 from autobs.launch.backends import Backend
 from autobs.launch.backends.command import Command
 from autobs.launch.clusters import Cluster, find_cluster
-from autobs.launch.configs import files
+from autobs.launch.configs import copies, files
 from autobs.launch.system.gpus import likely_gpus
 from autobs.launch.topology import Topology
 from autobs.planning.candidate import Candidate
@@ -78,16 +76,24 @@ class Job(Invocation):
             goal.balances,
             self.balanced_line,
             files.read_all(self.args).settings,
+            functools.partial(copies.lines_to_edit, self.args),
         )
 
-    def script_args(self, candidate: Candidate | None, copies: Path | None = None) -> tuple[str, ...]:
-        """This writes the edited copies of config files under `copies`, or else where they stay for the real run."""
-        args = fill_templates(candidate.apply(self.args) if candidate else self.args, self.options)
-        folder = copies or platformdirs.user_state_path("autobs") / "configs"
-        return files.with_copies(args, candidate.edits if candidate else (), folder)
+    def edited_args(self, candidate: Candidate | None) -> tuple[str, ...]:
+        """These still name the original config files."""
+        return fill_templates(candidate.apply(self.args) if candidate else self.args, self.options)
+
+    def script_args(self, candidate: Candidate) -> tuple[str, ...]:
+        """Those of the real run."""
+        args = self.edited_args(candidate)
+        for copy in copies.for_the_run(self.args, candidate.edits):
+            args = copies.replaced(args, copy.original, copy.path)
+        return args
 
     def plan_for(self, decision: Decision, port: int | None) -> Plan:
         """The plan for this node. Several nodes meet at `port`, unless the user has named one."""
+        for copy in copies.for_the_run(self.args, decision.edits):
+            copy.write()
         topology = replace(self.topology, port=self.topology.port or port)
         words = (self.script, *self.script_args(decision.candidate))
         return Plan.of(decision, self.backend.command(topology, decision.world_size // topology.nodes, words))

@@ -13,7 +13,7 @@ from autobs.planning.diagnostics.cost import MOST_GROWTH
 from autobs.planning.diagnostics.failures import script_failed
 from autobs.planning.options import Options
 from autobs.planning.script.facts import Script
-from autobs.planning.search import proof
+from autobs.planning.search import proof, same_paths
 from autobs.planning.search.space import Bound, Space
 from autobs.planning.search.steps import Done, Limit, Try
 from autobs.planning.search.strategies import fastest, largest
@@ -35,7 +35,10 @@ class Goal:
     searches: bool = True  # If not, its size is given, so there is no answer to cache or to confirm on all nodes.
 
     def next(self, script: Script) -> Try | Done:
-        return self.step(Space(script, self.bounds))
+        space = Space(script, self.bounds)
+        may_keep = self.searches and not space.task.options.global_batch_size
+        step = same_paths.after_a_failure(space, may_keep) or self.step(space)
+        return same_paths.checked(step, may_keep) if isinstance(step, Done) else step
 
 
 def _up_to_the_default(space: Space) -> Iterator[Bound]:

@@ -34,6 +34,7 @@ class Options:
     trial_timeout: float = 300.0
     max_trials: int | None = None
     keep: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
     no_overlayfs: bool = False
     no_cache: bool = False
 

@@ -162,6 +162,15 @@ class Trial:
         return re.sub(r"\d[\d.e+-]*", "N", failure.summary) if failure else ""
 
     @property
+    def hint_for_hosts(self) -> str:
+        """For a trial that has failed, perhaps for want of a server's answer."""
+        hosts = self.report.held_hosts
+        return bool(hosts) * (
+            f"trials change nothing on a server, so what the script sent to {', '.join(hosts)} got no real answer; "
+            f"if it needs one, and each trial may really send that, add --allow-host {' --allow-host '.join(hosts)}"
+        )
+
+    @property
     def _excuse(self) -> str:
         """The warning for a late failure that is not the size's fault."""
         if not (failure := self.late_failure):
@@ -173,6 +182,7 @@ class Trial:
         why = f"; {failure.hint}" if failure.hint else because_of_us
         if self.report.short_batch_of and not failure.hint:
             why = ", on the short last batch of an epoch"
+        why += f"; {self.hint_for_hosts}" if self.report.held_hosts else ""
         return f"the script failed after its steps with {failure.summary}{place}{why}"
 
 
@@ -199,6 +209,10 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         sources=_union(report.sources for report in reports),
         files_read=_union(report.files_read for report in reports),
         weight_files=_union(report.weight_files for report in reports),
+        files_written=_union(report.files_written for report in reports),
+        strays=_union(report.strays for report in reports),
+        closed_configs=_union(report.closed_configs for report in reports),
+        held_hosts=_union(report.held_hosts for report in reports),
         has_process_group=any(report.has_process_group for report in reports),
         data_keys=tuple(key for report in reports for key in report.data_keys),
         gpus_used=tuple(gpus for report in reports for gpus in report.gpus_used),

@@ -1,9 +1,7 @@
 """After the trials, it is as if they had never happened."""
 
-import select
 import shutil
 import signal
-import socket
 from pathlib import Path
 
 import pytest
@@ -122,13 +120,6 @@ def test_a_cache_variable_does_not_open_the_users_folders(project):
     caches = {"TORCH_HOME": "..", "HF_HUB_CACHE": ".", "TRITON_CACHE_DIR": "../scratch", "TRANSFORMERS_CACHE": "../big"}
     project.plan("train.py", "--goal", "fit", "--", "--out=../big/run", env=caches)
     assert not list(project.root.parent.rglob("model.pt"))
-
-
-@pytest.mark.frameworks
-def test_hub_uploads_are_off(project):
-    setup = "import huggingface_hub as hub; hub.upload_folder(repo_id=hub.create_repo('a/b').repo_id, folder_path='.')"
-    project.toy(setup=setup)
-    assert project.plan("train.py", "--goal", "fit", env={"HF_ENDPOINT": "http://127.0.0.1:9"})["batch_size"] == 8
 
 
 @pytest.mark.frameworks
@@ -268,21 +259,3 @@ def test_a_killed_build_leaves_no_lock_but_those_of_others(project, ending):
         launcher.send_signal(ending)
     wait_for(lambda: launcher.poll() is not None and not project.processes())
     assert list(cache.glob("*/lock")) == [cache / "theirs/lock"]
-
-
-@pytest.mark.frameworks
-def test_trackers_leave_no_run_and_call_no_server(project, sandbox):
-    setup = """
-        import mlflow, swanlab, trackio
-        mlflow.set_experiment("mine"); mlflow.start_run(); mlflow.log_metric("loss", 1)
-        assert mlflow.active_run().info.run_id == "ab" * 16
-        swanlab.init(project="mine", mode="local"); swanlab.log({"loss": 1})
-        trackio.init("mine", server_url=os.environ["HF_ENDPOINT"] + "?write_token=x"); trackio.log({"loss": 1})
-    """
-    project.toy(setup=setup)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        names = ("HF_ENDPOINT", "MLFLOW_TRACKING_URI", "SWANLAB_API_HOST", "SWANLAB_WEB_HOST")
-        env = dict.fromkeys(names, f"http://127.0.0.1:{server.getsockname()[1]}")
-        project.plan("train.py", "--goal", "fit", "--no-cache", env=env | {"MLFLOW_RUN_ID": "ab" * 16})
-        assert not select.select([server], [], [], 0)[0]
-    assert project.files().keys() == {"train.py"} and not any(path.is_file() for path in project.home.rglob("*"))

@@ -1,23 +1,20 @@
-"""Finds the config files among a command's words, and gives the command edited copies of them."""
+"""Finds the config files among a command's words, reads their settings, and edits their text."""
 
-import contextlib
-import hashlib
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
 from autobs.core.arguments import Setting, is_name, scaled_items
-from autobs.core.errors import LaunchError, UsageError
+from autobs.core.errors import UsageError
 from autobs.core.units import KIB
 from autobs.launch.configs.formats import FORMATS, Value
-from autobs.launch.system.files import read_text, write_text
+from autobs.launch.system.files import read_text
 from autobs.planning.candidate import Edit
 
 _LARGEST = 256 * KIB  # A larger file is data.
-_MOST_SETTINGS, _MOST_LINKS = 2000, 5000
+_MOST_SETTINGS = 2000
 # DeepSpeed checks that the first is the product of the other two and the number of ranks.
 _TOTAL, _MICRO, _ACCUM = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -40,13 +37,13 @@ def read_all(args: Sequence[str]) -> Configs:
     problems = []
     for path in named_in(args):
         try:
-            settings += _settings(path, _read(path)[1])
+            settings += _settings(path, read(path)[1])
         except ValueError as problem:
             problems.append(f"{path} {problem}")
     return Configs(tuple(settings), tuple(problems))
 
 
-def _read(path: str) -> tuple[str, dict[str, Value]]:
+def read(path: str) -> tuple[str, dict[str, Value]]:
     if os.path.getsize(path) > _LARGEST:
         raise ValueError(f"is larger than {_LARGEST // KIB} KiB, so it is taken for data")
     text, suffix = read_text(Path(path)), Path(path).suffix.lower()
@@ -71,22 +68,13 @@ def _settings(path: str, values: dict[str, Value]) -> Iterator[Setting]:
             yield Setting(key, value, file=path)
 
 
-def with_copies(args: Sequence[str], edits: Sequence[Edit], folder: Path) -> tuple[str, ...]:
-    """`args`, with each file that `edits` change replaced by an edited copy under `folder`."""
-    changes = [edit for edit in edits if edit.setting.file and edit.is_a_change]
-    for path in dict.fromkeys(edit.setting.file for edit in changes):
-        text = _edited(path, [edit for edit in changes if edit.setting.file == path], args)
-        copy = str(_write_copy(Path(path).absolute(), text, folder))
-        args = [word.removesuffix(path) + copy if path in (word, word.partition("=")[2]) else word for word in args]
-    return tuple(args)
-
-
-def _edited(path: str, edits: Sequence[Edit], args: Sequence[str]) -> str:
+def edited(path: str, edits: Sequence[Edit], args: Sequence[str]) -> str:
+    """The file's text with `edits` made."""
     hint = "name the same file as before, or delete the plan to search again"
     try:
         if path not in named_in(args):
             raise ValueError("is not among the command's files")
-        text, values = _read(path)
+        text, values = read(path)
         if missing := [edit.setting.name for edit in edits if edit.setting.name not in values]:
             raise ValueError(f"has no {missing[0]}")
     except ValueError as problem:
@@ -102,33 +90,3 @@ def _edited(path: str, edits: Sequence[Edit], args: Sequence[str]) -> str:
             factor *= edit.factor if edit.setting.name in (_MICRO, _ACCUM) else 1
         changes[_TOTAL] = int(total * factor)
     return FORMATS[Path(path).suffix.lower()].write(text, changes)
-
-
-def _write_copy(original: Path, text: str, folder: Path) -> Path:
-    """The copy has the same name, in a tree of links that mirrors its folders, so relative paths still resolve."""
-    original = original.parent.resolve() / original.name
-    root = folder / hashlib.sha256(os.fsencode(original) + text.encode(errors="replace")).hexdigest()[:12]
-    copy = root / original.relative_to("/")
-    try:
-        if not copy.resolve().is_relative_to(root.resolve()):  # A link in its place would lead to the original.
-            shutil.rmtree(root)
-        write_text(copy, text)
-    except OSError as error:
-        raise LaunchError(
-            f"an edited copy of {original.name} could not be written in {folder}: {error.strerror}",
-            "set XDG_STATE_HOME to a folder that you can write to",
-        ) from None
-    for real in original.parents:
-        with contextlib.suppress(OSError):  # A folder may be closed to listing.
-            for name in os.listdir(real)[:_MOST_LINKS]:
-                with contextlib.suppress(FileExistsError):
-                    (root / real.relative_to("/") / name).symlink_to(real / name)
-    return copy
-
-
-def written_beside_copies(folder: Path, args: Sequence[str]) -> list[str]:
-    """The names that a script has created in the trees of its copies, where the user would not look for them."""
-    copies = {path for path in named_in(args) if Path(path).is_relative_to(folder)}
-    on_the_way = {str(each) for path in copies for each in (Path(path), *Path(path).parents)}
-    entries = (entry for each in on_the_way - copies if Path(each).is_relative_to(folder) for entry in os.scandir(each))
-    return sorted(entry.name for entry in entries if not (entry.is_symlink() or entry.path in on_the_way))

@@ -10,7 +10,7 @@ from autobs.planning.options import Options
 
 _OPTIONS_THAT_CHANGE_NO_ANSWER = {
     "plan", "report", "settings", "dry_run", "json", "explain", "no_cache", "keep", "no_overlayfs", "retry_on_oom",
-    "nproc", "trial_timeout", "node_timeout",
+    "nproc", "trial_timeout", "node_timeout", "allow_host",
 }  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from autobs.planning import recheck, retry
 from autobs.planning.diagnostics.progress import Progress
 from autobs.planning.plan import Decision, Plan
 from autobs.planning.script.evidence import Evidence
+from autobs.planning.search import same_paths
 from autobs.planning.search.steps import AS_WRITTEN, Try
 from autobs.planning.trial import Trial, Verdict
 
@@ -51,6 +52,7 @@ def decision_of(stored: Stored, job: Job, run: Callable[[Try], Trial], progress:
 
     share = _RESUMED_MARGIN_SHARE if stored.continues_a_run else 1
     trial = run(Try(decision.candidate, "the stored plan must still set what it states", share))
+    same_paths.check_stored(trial, job.task(None).lines_to_edit(decision.edits))
     if trial.maybe_too_large and stored.loads_a_checkpoint:
         return _fitted(decision, job, run, progress, trial)
     if trial.maybe_too_large and not stored.continues_a_run and decision.peak_bytes:

@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write_text(path: Path, text: str, *, replace: bool = True) -> None:
+def write_text(path: Path, text: str, *, replace: bool = True, mode: int | None = None) -> None:
     """Without `replace`, raises FileExistsError if another writer came first."""
     if stream := _stream(path):
         with open(stream, "w", encoding="utf-8", errors="replace", closefd=stream is path) as file:
@@ -45,6 +45,9 @@ def write_text(path: Path, text: str, *, replace: bool = True) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        if mode is not None:
+            with contextlib.suppress(PermissionError):  # The file system has no modes.
+                partial.chmod(mode)
         try:
             (os.replace if replace else os.link)(partial, path)
         except OSError:

@@ -3,15 +3,18 @@
 import contextlib
 import functools
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
 import psutil
 
+from autobs.core import leftovers
 from autobs.core.errors import LaunchError, UsageError
 from autobs.core.protocol import Limits, Report, Request, TrialConfig
 from autobs.core.units import MIB, count
+from autobs.launch.configs import copies
 from autobs.launch.job import Job
 from autobs.launch.system import gpus, ports, resources
 from autobs.launch.topology import Topology
@@ -71,13 +74,14 @@ class LocalRunner:
         for each in (folder, shared):
             os.makedirs(each, exist_ok=True)
         ranks, ours = range(job.nproc), candidate.variables if candidate else {}
-        copies = Path(folder, "configs")
-        words = job.script_args(candidate, copies)
+        words, closed = self._with_copies(candidate, folder)
         args = tuple(job.backend.rank_args(words, rank) for rank in ranks)
         variables = tuple(job.backend.rank_variables(topology, job.nproc, rank) | ours for rank in ranks)
         request = Request(folder, shared, args, variables, limits, config, topology.nodes if job.is_command else 0)
         host = HostLimits(self._host_bytes, self._counted, scratch.room(folder, self._host_bytes))
-        blank = Trial(candidate, Report(), ranks=topology.nodes * job.nproc, notes=self.server.warnings)
+        blank = Trial(
+            candidate, Report(closed_configs=closed), ranks=topology.nodes * job.nproc, notes=self.server.warnings
+        )
         measure_gpus = functools.partial(gpus.used_bytes, limits.gpus)
         used_before = measure_gpus()
         monitor = TrialMonitor(process, request, blank, host, job.options, self._logs)
@@ -88,6 +92,22 @@ class LocalRunner:
         process.remove(folder)
         if monitor.created_kept_paths:  # Only a new server can open them to its trials.
             self.server.close()
+
+    def _with_copies(self, candidate: Candidate | None, folder: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """A trial's arguments, and the configs whose copy had to go to scratch space. It still shows what would fit."""
+        words, closed = self._job.edited_args(candidate), []
+        for copy in copies.for_a_trial(self._job.args, candidate.edits if candidate else ()):
+            if copy.can_be_written:
+                path = copy.path
+                for each in (copy.path, copy.target):  # The reaper removes them, also if the launcher is killed.
+                    leftovers.add_file(os.path.dirname(folder), os.path.abspath(each))
+                copy.write()
+            else:
+                path = os.path.join(tempfile.mkdtemp(dir=folder), os.path.basename(copy.original))
+                Path(path).write_text(copy.text, encoding="utf-8")
+                closed.append(copy.original)
+            words = copies.replaced(words, copy.original, path)
+        return words, tuple(closed)
 
     def _limits(self, config: TrialConfig) -> Limits:
         job, found = self._job, self.server.gpus(self._job)

@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from autobs.core.oom import Cause, classify_text, says_killed
-from autobs.core.protocol import Failure, Report, Request, Stage, output_file
+from autobs.core.protocol import COPY_TAG, HELD_FILE, STRAYS_FILE, Failure, Report, Request, Stage, output_file
 from autobs.core.units import GIB, count
-from autobs.launch.configs import files
 from autobs.launch.trials import caches, scratch, stacks
 from autobs.launch.trials.command_inbox import CommandInbox
 from autobs.launch.trials.host_limits import HostLimits, memory_failure
@@ -25,6 +24,7 @@ _EVALUATION_SECONDS = 30
 _QUIET_SECONDS = 10
 _TIMEOUTS_FOR_A_COMPILE = 24
 _CHECKPOINT_BYTES = GIB
+_MOST_REMARKS, _MOST_PATHS = 8, 200
 _CLIMB_STALLED = Failure(Cause.OTHER, "a step took too long")
 
 
@@ -237,14 +237,22 @@ class TrialMonitor:
         """The report of the first rank that has trained. Some ranks may only evaluate or load data."""
         return next((report for report in self._reports if report.steps), self._reports[otherwise])
 
+    def _remarks(self, name: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(tail(self._folder / name).splitlines()))[:_MOST_REMARKS]
+
     def _ended(self, rank: int, lead: Report) -> Trial:
         """`rank` is the one whose output the user should see first."""
         notes, seconds = (*self._trial.notes, *(self._early_note or ())), time.monotonic() - self._started
-        if names := files.written_beside_copies(self._folder / "configs", self._args):
-            notes += (
-                f"the script writes {names[0]} beside its config file, so the run's will be beside the edited copy",
-            )
         report = replace(merge(self._reports, lead), created_kept_paths=())  # They may be incomplete.
+        written = self._writes.paths()
+        strays = (*(path for path in written if COPY_TAG in path), *self._remarks(STRAYS_FILE), *report.strays)
+        report = replace(
+            report,
+            held_hosts=self._remarks(HELD_FILE),
+            files_written=tuple(written[:_MOST_PATHS]),
+            strays=strays[:_MOST_REMARKS],
+            closed_configs=self._trial.report.closed_configs,
+        )
         trial = replace(self._trial, report=report, seconds=seconds, notes=notes, ranks=self._world_size)
         went_well = lead.steps and not lead.failure
         if went_well and not self._logs.keeps_all:

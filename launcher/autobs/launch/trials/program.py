@@ -25,6 +25,7 @@ def program_of(job: Job) -> Program:
         paths=_paths(job),
         timeout=job.options.trial_timeout,
         numa_binding=job.backend.numa_binding,
+        allowed_hosts=job.options.allow_host,
     )
 
 

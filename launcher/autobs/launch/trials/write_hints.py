@@ -38,6 +38,16 @@ class Writes:
         self._roots = kept_paths.layers(folder)
         self._kept = [os.path.realpath(path) for path in kept]
 
+    def paths(self) -> list[str]:
+        """What the trial has written, the nearest to the root first. A folder counts if it is empty."""
+        found = [
+            os.path.join(parent, name).removeprefix(root).rstrip("/")
+            for root in self._roots
+            for parent, folders, names in os.walk(root)
+            for name in names or ([] if folders else [""])
+        ]
+        return sorted(filter(None, found), key=lambda path: (path.count("/"), path))
+
     def early_note(self, sizes: Mapping[str, int]) -> tuple[str, ...]:
         """A warning if the trial wrote much before it trained. `sizes` has the bytes of each file in its folder."""
         (path, size), *others = self._by_size(sizes)

@@ -173,7 +173,7 @@ def _notes(done: Done) -> Iterator[str]:
         yield f"{setting.name} takes {what}, so it gets {candidate.batch_size * script.batch.factor}"
     for file in dict.fromkeys(edit.setting.file for edit in candidate.edits if edit.setting.file and edit.is_a_change):
         keys = [edit.setting for edit in candidate.edits if edit.setting.file == file and edit.is_a_change]
-        yield f"{file} stays as it is, and the run gets a copy with another {listing(keys)}"
+        yield f"{file} stays as it is, and the run gets a copy beside it with another {listing(keys)}"
     if script.batch.companions:
         yield f"{listing(script.batch.companions)} sets a second loader of the same step, so it grows alike"
     if candidate.batch_size in script.growths:
@@ -186,6 +186,8 @@ def _notes(done: Done) -> Iterator[str]:
             f"the dataset's length is unknown, so the search stops at {done.space.tightest.size}; "
             "see --dataset-size and --max-batch-size"
         )
+    if hosts := sorted({host for each in script.evidence.trials for host in each.report.held_hosts}):
+        yield f"trials held back what the script sends to {', '.join(hosts)}; the run itself sends it"
     if trial is None:
         return
     if trial.report.is_inference:

@@ -45,6 +45,7 @@ def script_failed(trial: Trial, blames_size: bool = True) -> LaunchError:
         message = f"the script failed{at_size}: {trial.failure.summary}"
         if at_size and trial.verdict is Verdict.ERROR and not trial.failure.hint:
             hints.insert(0, "bound the search with --max-batch-size, or name the setting with --batch-arg")
+    hints.insert(0, trial.hint_for_hosts)
     # A script may also read the descriptor itself, which only its traceback shows.
     if trial.report.read_stdin or re.search(r"/dev/stdin|stdin\.fileno|\b(open|read)\(0\b", trial.failure.traceback):
         hints.insert(0, "the script reads stdin, but trials have none; give it that input in a file or an argument")

@@ -10,7 +10,13 @@ from autobs.planning.trial import Trial
 def warnings(script: Script, trial: Trial) -> Iterator[str]:
     """`trial` is the one that the launched size passed."""
     remedy = "leave room with --margin" + ("" if script.evidence.options.retry_on_oom else ", or add --retry-on-oom 1")
-    return (f"{gap}; {remedy}" for gap in _gaps(script, trial))
+    if hosts := trial.report.open_connections:
+        yield (
+            f"the script holds a connection to {', '.join(hosts)} on which no write can be held back, so no trial ran "
+            f"its evaluation or its checkpoints; {remedy}, or if it only reads there, add --allow-host {hosts[0]}"
+        )
+    else:
+        yield from (f"{gap}; {remedy}" for gap in _gaps(script, trial))
 
 
 def _gaps(script: Script, trial: Trial) -> Iterator[str]:

@@ -120,7 +120,8 @@ def find_batch_size(evidence: Evidence) -> BatchSize:
     if not refuted:
         if not evidence.trials[0].fits:
             message = f"the script failed before it showed its batch size: {evidence.trials[0].failure.summary}"
-            raise LaunchError(message, "say it with --batch-arg NAME and --default-batch-size N")
+            hint = evidence.trials[0].hint_for_hosts or "say it with --batch-arg NAME and --default-batch-size N"
+            raise LaunchError(message, hint)
         hint = "name its setting with --batch-arg NAME, or call autobs.batch_size(default) in the script"
         raise LaunchError("found no batch size in the script", f"{hint}; and give --default-batch-size N")
     tried, size = list(dict.fromkeys(knob.setting for knob in refuted if knob.setting)), refuted[0].default

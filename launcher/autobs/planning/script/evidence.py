@@ -46,6 +46,10 @@ class Evidence:
     def is_inference(self) -> bool:
         return any(trial.report.is_inference for trial in self.trials)
 
+    @property
+    def open_connections(self) -> list[str]:
+        return sorted({each for trial in self.trials for each in trial.report.open_connections})
+
     @cached_property
     def trial_replicas(self) -> int:
         """Those of them that train on different data."""

@@ -56,6 +56,7 @@ class Script:
 
         The intervals may have to move even so, since a script may check them against the length of an epoch.
         """
+        intervals &= not self.evidence.open_connections
         edits = [
             edit
             for edit in self.with_edits(numbers).edits

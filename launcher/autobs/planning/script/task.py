@@ -1,11 +1,12 @@
 """What planning is asked to do, before any trial."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from autobs.core.arguments import ACCUM_TEMPLATE, BATCH_TEMPLATE, LR_TEMPLATE, Setting, rewrite, templates_in
 from autobs.core.errors import UsageError
 from autobs.core.search import Guess
+from autobs.planning.candidate import Edit
 from autobs.planning.options import Options
 
 
@@ -21,6 +22,7 @@ class Task:
     balances: bool = False  # The size takes the place of the accumulation before the global batch grows.
     balanced_line: str = ""  # The user's command line with --goal balanced.
     file_settings: tuple[Setting, ...] = ()  # Those in the config files that `args` name.
+    lines_to_edit: Callable[[Sequence[Edit]], Iterable[str]] = lambda edits: ()  # Those that make `edits` in the files.
 
     @property
     def sets_accumulation(self) -> bool:

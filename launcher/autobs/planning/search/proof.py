@@ -61,7 +61,7 @@ def _has_shown_the_learning_rate(script: Script, size: int) -> bool:
 def schedule_experiment(space: Space, numbers: Candidate, is_needed: bool = False) -> Try | None:
     """A short run that shows what the script counts in steps, if that matters for `numbers`."""
     script, task = space.script, space.task
-    if script.evidence.is_inference:
+    if script.evidence.is_inference or script.evidence.open_connections:  # Small intervals bring its writes forward.
         return None
     has_grown = is_needed or not math.isclose(script.step_growth(numbers), 1)
     moves_accum = numbers.grad_accum != script.accumulation.steps or bool(task.options.retry_on_oom)

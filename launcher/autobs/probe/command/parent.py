@@ -32,8 +32,14 @@ def run(program: Program, request: Request) -> NoReturn:
         reporter.halt(failure=dataclasses.replace(failure_of(error), traceback="", hint=hint))
     while (status := command.poll()) is None:
         if name := shims.refused(folder):
-            summary = f"it starts {name}, whose work would run where a trial cannot watch or stop it"
-            hint = f"put autobs-launch into the part that {name} runs:  {name} … autobs-launch python train.py"
-            reporter.halt(failure=Failure(Cause.OTHER, summary, hint=hint))
+            reporter.halt(failure=_handed_to(name))
         time.sleep(_POLL_SECONDS)
+    if not status and (name := shims.submitted_with(folder)):  # A rank that had trained would still be waiting.
+        reporter.halt(failure=_handed_to(name))
     reporter.halt(exit_status=status)
+
+
+def _handed_to(program: str) -> Failure:
+    summary = f"it starts {program}, whose work would run where a trial cannot watch or stop it"
+    hint = f"put autobs-launch into the part that {program} runs:  {program} … autobs-launch python train.py"
+    return Failure(Cause.OTHER, summary, hint=hint)

@@ -1,4 +1,4 @@
-"""Small scripts at the front of a trial's PATH. Some refuse a program, and the others keep the probe in Python."""
+"""The further shims that a command gets. Some refuse a program, and the others keep the probe in Python."""
 
 import contextlib
 import os
@@ -6,19 +6,19 @@ import shlex
 import shutil
 from pathlib import Path
 
+from autobs.core.protocol import HELD_FILE
 from autobs.probe import sandbox
+from autobs.probe.network import programs, shims
 
 # These hand their work to a daemon or another machine, which would run the whole job for real.
 _REMOTE = (
-    "docker", "podman", "nerdctl", "kubectl", "ssh", "pdsh", "srun", "sbatch", "salloc", "qsub", "bsub", "systemd-run",
-    "tmux", "screen",
+    "docker", "podman", "nerdctl", "kubectl", "ssh", "pdsh", "srun", "salloc", "systemd-run", "tmux", "screen",
 )  # fmt: skip
+_SUBMITTERS = ("sbatch", "qsub", "bsub")  # These are only held back, since a job may submit its successor and go on.
 _REFUSED_FILE = "refused"
 
 
 def install(folder: Path) -> None:
-    shims = folder / "bin"
-    shims.mkdir()
     scripts = {
         name: f"echo {name} >{shlex.quote(str(folder / _REFUSED_FILE))}\nwhile sleep 60; do :; done"
         for name in filter(shutil.which, _REMOTE)
@@ -28,14 +28,11 @@ def install(folder: Path) -> None:
         if real := shutil.which(name):
             path = f"{shlex.quote(sandbox.SITE)}${{PYTHONPATH:+:$PYTHONPATH}}"
             scripts[name] = f'PYTHONPATH={path} exec {shlex.quote(os.path.abspath(real))} "$@"'
-    for name, script in scripts.items():
-        (shims / name).write_text(f"#!/bin/sh\n{script}\n")
-        (shims / name).chmod(0o700)
-    os.environ["PATH"] = os.pathsep.join((str(shims), *os.get_exec_path()))
+    shims.add(scripts)
 
 
 def leaves_the_sandbox(program: str) -> bool:
-    return os.path.basename(program) in _REMOTE
+    return os.path.basename(program) in (*_REMOTE, *_SUBMITTERS)
 
 
 def refused(folder: Path) -> str:
@@ -45,6 +42,12 @@ def refused(folder: Path) -> str:
     return ""
 
 
+def submitted_with(folder: Path) -> str:
+    """The program through which the command has tried to submit a job, if any."""
+    held = (folder / HELD_FILE).read_text().split() if (folder / HELD_FILE).exists() else []
+    return next((name for name in held if name in _SUBMITTERS), "")
+
+
 def _python_programs() -> set[str]:
     """The interpreter, and the commands that packages have installed beside it."""
     names, python = {"python", "python3"}, shutil.which("python3")
@@ -52,4 +55,4 @@ def _python_programs() -> set[str]:
         with contextlib.suppress(OSError), path.open("rb") as file:
             start = file.readline(200)
             names |= {path.name} if start.startswith(b"#!") and b"python" in start else set()
-    return names - set(_REMOTE)
+    return names - {*_REMOTE, *programs.RULES}

@@ -6,7 +6,8 @@ Three layers work together, and each takes what the one before leaves:
 2. `redirect` sends Python's file calls and known native writers to copies in scratch space.
 3. `landlock`, and the read-only mounts of the first layer, refuse all other writes.
 
-Kept paths are written for real until the trial starts to learn, with its first backward pass.
+Kept paths are written for real until the trial starts to learn, with its first backward pass. Entering the
+sandbox also holds back writes to servers, which `network` describes.
 """
 
 import contextlib
@@ -18,9 +19,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from autobs.core.protocol import TEMP_FOLDER, Paths
+from autobs.core import leftovers
+from autobs.core.protocol import TEMP_FOLDER, Program
 from autobs.core.records import load
-from autobs.probe.sandbox import landlock, leftovers, mounts, open_files, trackers
+from autobs.probe.network import backstop, connections, gate, shims
+from autobs.probe.network.libraries import table
+from autobs.probe.sandbox import landlock, mounts, open_files
 from autobs.probe.sandbox.layout import Layout
 from autobs.probe.sandbox.redirect import calls, native
 from autobs.probe.sandbox.redirect.journal import Event
@@ -34,13 +38,15 @@ _tree = Tree()
 class Sandbox:
     """Holds back the writes of the process that creates it, and of the trials that this process forks."""
 
-    def __init__(self, scratch: str, paths: Paths) -> None:
-        sys.dont_write_bytecode = True
+    def __init__(self, scratch: str, program: Program) -> None:
+        sys.dont_write_bytecode, paths = True, program.paths
         python_path = os.pathsep.join(filter(None, (SITE, os.environ.get("PYTHONPATH"))))
         os.environ.update(PYTHONDONTWRITEBYTECODE="1", PYTHONPATH=python_path, _AUTOBS_PACKAGES=_packages())
         kept, caches = (_existing(each) for each in (paths.kept, paths.compiler_caches))
         missing = tuple(path for path in map(os.path.realpath, paths.kept) if not os.path.lexists(path))
-        plain = Layout(scratch, os.path.join(scratch, "imports"), kept, caches, missing)
+        plain = Layout(
+            scratch, os.path.join(scratch, "imports"), kept, caches, missing, program.allowed_hosts, os.getsid(0)
+        )
         self._mountable = mounts.isolate(plain, paths.outputs) if paths.may_mount else None
         self._plain = plain
         Tree.create(plain.folder)
@@ -90,7 +96,7 @@ def close_kept_paths() -> tuple[str, ...]:
 def rejoin() -> None:
     """Enter the parent's sandbox, in an interpreter that a trial has started."""
     fields = json.loads(os.environ[_VARIABLE])
-    _tree.open(load(Layout, fields))
+    _open(load(Layout, fields))
     _install()
 
 
@@ -104,8 +110,14 @@ def _existing(paths: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(os.path.realpath(path) for path in paths if os.path.exists(path))
 
 
-def _use(layout: Layout) -> None:
+def _open(layout: Layout) -> None:
     _tree.open(layout)
+    gate.policy = gate.Policy(layout.folder, layout.allowed_hosts, layout.reaper)
+
+
+def _use(layout: Layout) -> None:
+    _open(layout)
+    shims.put_on_path(_packages())
     temp = os.path.join(layout.folder, TEMP_FOLDER)
     os.makedirs(temp, exist_ok=True)
     os.environ.update({"TMPDIR": temp, _VARIABLE: json.dumps(dataclasses.asdict(layout))})
@@ -120,4 +132,7 @@ def _install() -> None:
     os.register_at_fork(after_in_child=note_process)
     calls.install(_tree)
     native.install(_tree)
-    trackers.install()
+    table.install()
+    backstop.install()
+    connections.install()
+    shims.guard_subprocess()

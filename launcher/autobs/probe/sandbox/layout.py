@@ -18,6 +18,8 @@ class Layout:
     kept: tuple[str, ...] = ()  # Written for real until the first backward pass.
     compiler_caches: tuple[str, ...] = ()  # Written for real at any time.
     missing: tuple[str, ...] = ()  # Kept paths that do not exist yet, so their writes are held back.
+    allowed_hosts: tuple[str, ...] = ()  # The servers that are written to for real.
+    reaper: int = 0  # The process that all of the trial's descend from.
     mounted: tuple[str, ...] = ()  # Folders whose writes overlayfs holds back.
     mounted_after_step: tuple[str, ...] = ()  # Kept folders that it covers from the first backward pass on.
     owner: tuple[int, ...] = ()  # In a user namespace, overlayfs can copy only the files of this user and group.

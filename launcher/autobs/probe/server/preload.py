@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 import psutil
 
+from autobs.core import leftovers
 from autobs.core.protocol import Program
 from autobs.probe import environment
 from autobs.probe.memory.host_meter import LibraryPages
-from autobs.probe.sandbox import leftovers
 from autobs.probe.server import fork_safety, libraries
 from autobs.probe.server.leading_imports import Import, leading_imports
 

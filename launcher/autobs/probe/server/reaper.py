@@ -18,7 +18,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from autobs.probe.sandbox import leftovers
+from autobs.core import leftovers
 
 _SET_CHILD_SUBREAPER = 36
 _RESOURCE_TRACKER = "resource_tracker"  # Python's helper process frees shared memory once its clients are gone.

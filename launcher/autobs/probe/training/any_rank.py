@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Collection
 from typing import Any
 
 import torch.distributed as dist
@@ -40,6 +41,16 @@ class AnyRank:
             with contextlib.suppress(RuntimeError):
                 return self._vote(store, yes)
         return yes
+
+    def gather(self, words: Collection[str]) -> set[str]:
+        """The words of all ranks together."""
+        if store := _store():
+            with contextlib.suppress(RuntimeError):
+                key = f"autobs/any_rank/words/{self._round}"
+                store.append(key, f"{' '.join(words)} ")
+                self._vote(store, False)
+                return set(store.get(key).decode().split())
+        return set(words)
 
     def _vote(self, store: Any, yes: bool) -> bool:
         self.join()

@@ -24,6 +24,7 @@ from autobs.probe.training.counting import Step
 from autobs.probe.training.data import shapes
 from autobs.probe.training.data.loader_state import LoaderState
 from autobs.probe.training.data.loaders import Loaders
+from autobs.probe.training.later import copy_names
 from autobs.probe.training.later.evaluation import Evaluation
 from autobs.probe.training.later.lookahead import Lookahead
 from autobs.probe.training.param_groups import ParamGroups
@@ -249,7 +250,7 @@ class TrainingObserver:
         if not self._is_learning:
             self._is_learning = True
             self._checkpoints.training_began()
-            self._reporter.update(**self._sources.collect())
+            self._reporter.update(**self._sources.collect(), strays=tuple(copy_names.derived()))
             if created := self._close_kept_paths():
                 self._reporter.halt(created_kept_paths=created)
 

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from autobs.core.protocol import TrialConfig
 from autobs.probe.memory.meter import Meter
+from autobs.probe.network import connections, gate
 from autobs.probe.rank.reporter import Reporter
 from autobs.probe.training import loops
 from autobs.probe.training.any_rank import AnyRank
@@ -41,7 +42,8 @@ class TrialSchedule:
     def run(self, config: TrialConfig) -> Iterator[None]:
         """Starts after the first step, and returns when the trial has passed."""
         yield from self._run_short(config.steps) if config.is_short_run else self._measure(config)
-        counts_epochs = config.counting_seconds and not self._reporter.report.is_inference
+        report = self._reporter.report
+        counts_epochs = config.counting_seconds and not (report.is_inference or report.open_connections)
         if counts_epochs and self._any_rank(self._loaders.main is not None):
             steps_in_each = 2 if config.is_short_run else 1
             yield from self._lookahead.count_epochs(config.counting_seconds, steps_in_each)
@@ -75,7 +77,12 @@ class TrialSchedule:
         self._meter.gpus.survey_cache()
         self._meter.check()
         self._reporter.update(settled=True)
-        yield from self._climber.run() if self._reporter.report.is_inference else self._lookahead.run(config)
+        # What comes later may write through such a connection, as a checkpoint to a database does.
+        found = self._any_rank.gather(connections.unguarded(self._any_rank.gather(gate.local_addresses())))
+        if found:
+            self._reporter.update(open_connections=tuple(sorted(found)))
+        else:
+            yield from self._climber.run() if self._reporter.report.is_inference else self._lookahead.run(config)
 
     def _until_level(self, steps: int) -> Iterator[None]:
         peak, rising_steps = self._meter.peak(), 0

@@ -14,7 +14,10 @@ import stat
 import sys
 from typing import Any
 
-from autobs.probe.sandbox import leftovers
+from autobs.core import leftovers
+from autobs.core.protocol import COPY_TAG, STRAYS_FILE
+from autobs.probe import remarks
+from autobs.probe.network import gate
 from autobs.probe.sandbox.redirect import changes
 from autobs.probe.sandbox.redirect.entries import scan
 from autobs.probe.sandbox.redirect.swapping import Call, swap
@@ -78,6 +81,9 @@ def _name(problem: OSError, path: Any) -> None:
     """An error names the path that the script gave, not its copy."""
     if isinstance(path, str | bytes | os.PathLike):
         problem.filename = os.fspath(path)
+        # The script has looked in vain for a file that it names after its config, such as a checkpoint to resume.
+        if problem.errno == errno.ENOENT and COPY_TAG in str(problem.filename):
+            remarks.add(gate.policy.folder, STRAYS_FILE, os.fsdecode(path))
 
 
 class _Calls:
@@ -185,7 +191,7 @@ class _Calls:
             return posix.open(changes.for_writing(self._tree, place, not flags & os.O_TRUNC), flags, mode)
         handle = posix.open(changes.for_creating(self._tree, place), flags, mode)
         if changes.is_lock(place):
-            leftovers.add_lock(self._tree.layout.scratch, place.path)
+            leftovers.add_file(self._tree.layout.scratch, place.path)
         return handle
 
     def open_file(self, file: Any, *args: Any, **kwargs: Any) -> Any:

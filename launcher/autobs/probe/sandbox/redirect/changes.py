@@ -9,8 +9,8 @@ import stat
 import threading
 from collections.abc import Iterator
 
+from autobs.core import leftovers
 from autobs.core.units import MIB
-from autobs.probe.sandbox import leftovers
 from autobs.probe.sandbox.layout import LARGEST_COPY, is_under
 from autobs.probe.sandbox.redirect.journal import Event
 from autobs.probe.sandbox.redirect.tree import Place, Tree, Zone, error, mode_of
@@ -41,7 +41,7 @@ def remove(tree: Tree, place: Place, is_folder: bool) -> None:
     delete = posix.rmdir if is_folder else posix.unlink
     if place.is_direct and place.mode and not tree.is_top(place):
         if is_lock(place):
-            leftovers.discard_lock(tree.layout.scratch, place.path)
+            leftovers.discard_file(tree.layout.scratch, place.path)
         delete(place.path)
     else:
         _check_removal(tree, place, is_folder)

@@ -12,6 +12,7 @@ import types
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ _SAVE = r"sav(e|ing)|checkpoint\w*|ckpt|snapshot"
 _WORK = rf"\b(eval\w*|val|valid\w*|test\w*|sampl(e|es|ing)|generat\w+|predict\w*|vis\w*|preview|render|{_SAVE})\b"
 _INTERVAL = rf"\b(interval|every|freq\w*|period|next)\b|\b(eval\w*|val|valid\w*|{_SAVE}) (steps|epochs)$"
 _OTHER_USE = r"accum|\b(activation|gradient|layers?|blocks?|frames?|last)\b|sampl\w+ freq"
-_REMOTE = r"(s3a?|gs|gcs|az|abfss?|hdfs|oss|oci)://"
 _HOLDS_NO_INTERVAL = (
     type, types.ModuleType, types.FunctionType, argparse.ArgumentParser, torch.Tensor, torch.optim.Optimizer,
     torch.utils.data.Dataset,
@@ -61,17 +61,12 @@ class Intervals:
     """The intervals that the script holds at this moment."""
 
     def __init__(self, periods: Sequence[Period]) -> None:
-        slots = list(_slots())
-        # A checkpoint that goes to a bucket would be written for real.
-        self.saves_remotely = any(type(slot.value) is str and re.match(_REMOTE, slot.value) for slot in slots)
         self._shortened: list[tuple[_Slot, bool]] = []  # Each with whether it counts epochs.
-        for slot in (slot for slot in slots if type(slot.value) in (int, float) and slot.value > 1):
+        for slot in (slot for slot in _slots() if type(slot.value) in (int, float) and slot.value > 1):
             seen = [each for each in periods if (each.name, each.length) == (slot.name, slot.value)]
             name = words(slot.name)
             is_named = re.search(_INTERVAL, name) and re.search(_WORK, f"{words(slot.owner)} {name}")
-            may_save = seen or re.search(_SAVE, f"{words(slot.owner)} {name}")
-            is_unsafe = self.saves_remotely and may_save and not re.search("eval|val", name)
-            if (seen or (is_named and not re.search(_OTHER_USE, name))) and not is_unsafe:
+            if seen or (is_named and not re.search(_OTHER_USE, name)):
                 counts_epochs = any(each.counts_epochs for each in seen) if seen else "epoch" in name
                 self._shortened.append((slot, counts_epochs))
 
@@ -92,6 +87,11 @@ class Intervals:
         self._shortened = [] if also_of_epochs else [each for each in self._shortened if each[1]]
 
 
+def texts() -> Iterator[tuple[str, str]]:
+    """The strings and paths that the script holds at this moment, each with its name."""
+    return ((slot.name, str(slot.value)) for slot in _slots() if issubclass(type(slot.value), str | PurePath))
+
+
 def _slots() -> Iterator[_Slot]:
     """The nearest come first. No code of the script runs, since only dictionaries and lists are read."""
     queue: deque[tuple[_Slot, int]] = deque()
@@ -104,7 +104,7 @@ def _slots() -> Iterator[_Slot]:
         if not queue:
             return
         slot, depth = queue.popleft()
-        if type(slot.value) in (int, float, str):
+        if type(slot.value) in (int, float, str) or issubclass(type(slot.value), PurePath):
             yield from [slot] if slot.holder is not None else ()
         elif depth < _DEEPEST and id(slot.value) not in visited and not slot.name.startswith("__"):
             visited.add(id(slot.value))

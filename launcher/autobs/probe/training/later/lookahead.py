@@ -54,10 +54,9 @@ class Lookahead:
         self._known = self._meter.peak(), self._evaluation.kinds
         found = periods.find()
         intervals = Intervals(found)
-        self._climber.is_ruled_out |= intervals.saves_remotely  # Its steps could reach a real upload.
         fixed = [each for each in found if not intervals.holds(each)]
         awaited = {each: self._step_of(each) for each in fixed if not each.counts_epochs}
-        yield from self._watch(config, [] if intervals.saves_remotely else list(awaited.values()))
+        yield from self._watch(config, list(awaited.values()))
         self._report_untested(each for each, step in awaited.items() if step >= self._reporter.report.steps)
         yield from self._climb()  # The end of an epoch may be the end of the script.
         yield from self._bring_forward(intervals, ran_periodic_work=len(fixed) < len(found))
@@ -135,7 +134,7 @@ class Lookahead:
     def _end_epochs(self, config: TrialConfig, intervals: Intervals, awaited: Sequence[Period]) -> Iterator[None]:
         """End the first epoch early, and more of them while something may be still to come."""
         start = time.monotonic()
-        known = max([config.reach.epoch, *(each.length + 1 for each in awaited if not intervals.saves_remotely)])
+        known = max([config.reach.epoch, *(each.length + 1 for each in awaited)])
 
         def goes_on(epoch: int, seconds: float) -> bool:
             is_sought = not self._evaluation.kinds and (epoch <= _EPOCHS or self._reporter.report.has_other_data)

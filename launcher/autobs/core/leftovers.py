@@ -1,6 +1,6 @@
-"""A list of the real files that a trial's processes would remove themselves if they were not killed.
+"""A list of the real files that must go when a trial ends, however it ends.
 
-The list is a folder of links in scratch space, so it outlives those processes. Each link holds a glob pattern.
+The list is a folder of links in scratch space, so it outlives the trial's processes. Each link holds a glob pattern.
 """
 
 import contextlib
@@ -9,8 +9,6 @@ import hashlib
 import os
 import posix  # The calls of `os` before they are redirected.
 
-from autobs.probe.sandbox.layout import SHARED_MEMORY
-
 _FOLDER = "leftovers"
 
 
@@ -18,19 +16,19 @@ def prepare(scratch: str) -> None:
     os.mkdir(f"{scratch}/{_FOLDER}")
 
 
-def add_lock(scratch: str, path: str) -> None:
-    """Others wait for a lock file to go, so one that stays would hang every later run."""
+def add_file(scratch: str, path: str) -> None:
+    """For the copy of a config, or a lock file. Others wait for a lock, so one that stayed would hang every run."""
     _add(scratch, glob.escape(path))
 
 
-def discard_lock(scratch: str, path: str) -> None:
+def discard_file(scratch: str, path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         posix.unlink(_link(scratch, glob.escape(path)))
 
 
 def add_shared_tensors(scratch: str) -> None:
     """torch names these files after the process, and they outlive a loader worker that has already exited."""
-    _add(scratch, f"{SHARED_MEMORY}/torch_{os.getpid()}_*")
+    _add(scratch, f"/dev/shm/torch_{os.getpid()}_*")
 
 
 def remove_files(scratch: str) -> None:

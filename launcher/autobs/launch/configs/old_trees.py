@@ -1,0 +1,39 @@
+"""Finds the files of a run that an earlier release let land in the state folder.
+
+That release put a config's copy into a tree of links, so what a script created beside its config went there too.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import platformdirs
+
+from autobs.core.errors import LaunchError
+from autobs.launch.configs import files
+
+
+def check_hold_no_run(args: Sequence[str]) -> None:
+    trees = list(platformdirs.user_state_path("autobs").glob("configs/*"))
+    for config in files.named_in(args):
+        original = Path(config).absolute().parent.resolve() / Path(config).name
+        if found := sorted(each for tree in trees for each in _made_in(tree, original)):
+            moves = (shlex.join(["mv", "-T", "--backup=numbered", str(path), str(home)]) for _, path, home in found)
+            raise LaunchError(
+                f"an earlier run with {config} left files in the state folder, and this run would not find them",
+                "once no job uses them, move them to where the script looks; the newest comes last, and what is "
+                "there already stays as NAME.~1~\n" + "\n".join(moves),
+            )
+
+
+def _made_in(tree: Path, original: Path) -> Iterator[tuple[float, Path, Path]]:
+    """What the tree holds beyond our own links and the copy: each with its time, and the place where it belongs."""
+    copy = tree / original.relative_to("/")
+    if not os.path.isfile(copy) or copy.resolve() != tree.resolve() / copy.relative_to(tree):
+        return  # It is the tree of another config.
+    for folder in original.parents:
+        for path in (tree / folder.relative_to("/")).iterdir():
+            home = folder / path.name
+            if not (original.is_relative_to(home) or (path.is_symlink() and path.readlink() == home)):
+                yield max(each.lstat().st_mtime for each in (path, *path.rglob("*"))), path, home

@@ -1,0 +1,87 @@
+"""Says which servers a trial may write to, and notes the others for the launcher."""
+
+import contextlib
+import functools
+import os
+import re
+import socket
+import sys
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import psutil
+
+from autobs.core.protocol import COPY_TAG, HELD_FILE, STRAYS_FILE
+from autobs.probe import remarks
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What is the same for all processes of a trial."""
+
+    folder: str = ""
+    allowed_hosts: tuple[str, ...] = ()  # Each is HOST or HOST:PORT.
+    root_process: int = 0  # All processes of the trial descend from it.
+
+
+policy = Policy()
+
+
+def holds_back(url: str) -> bool:
+    """Whether a write to `url` must not be sent. If so, the user is told of its host."""
+    if is_open(url):
+        return False
+    host, port = address_of(url)
+    shown = f"[{host}]" if ":" in host else host
+    remarks.add(policy.folder, HELD_FILE, shown if port in (None, *_DEFAULT_PORTS.values()) else f"{shown}:{port}")
+    if COPY_TAG in url:
+        remarks.add(policy.folder, STRAYS_FILE, urlsplit(url).path)
+    return True
+
+
+def is_open(url: str) -> bool:
+    """Whether the server is one that the user has allowed, or the job's own."""
+    host, port = address_of(url)
+    is_allowed = any(address_of(each) in ((host, port), (host, None)) for each in policy.allowed_hosts)
+    return is_allowed or (host, port) in _rendezvous() or _is_own_server(host, port)
+
+
+def address_of(url: str) -> tuple[str, int | None]:
+    """`url` may also be only a host, with or without its port."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url if "://" in url else f"//{url}")
+        return parts.hostname or parts.scheme, parts.port or _DEFAULT_PORTS.get(parts.scheme)
+    return "a server", None
+
+
+@functools.cache
+def resolve(host: str) -> set[str]:
+    with contextlib.suppress(OSError, UnicodeError):
+        return {str(each[4][0]) for each in socket.getaddrinfo(host, None)}
+    return set()
+
+
+def local_addresses() -> set[str]:
+    return {each.address for group in psutil.net_if_addrs().values() for each in group}
+
+
+def _rendezvous() -> list[tuple[str, int | None]]:
+    """Ranks may meet over HTTP, as they do with etcd."""
+    read, typed = os.environ.get, re.findall(r"--rdzv[-_]endpoint[= ](\S+)", " ".join(sys.orig_argv))
+    master = read("MASTER_ADDR") and f"{read('MASTER_ADDR')}:{read('MASTER_PORT')}"
+    return [address_of(each) for each in (master, read("PET_RDZV_ENDPOINT"), *typed) if each]
+
+
+def _is_own_server(host: str, port: int | None) -> bool:
+    addresses = resolve(host) if port else set()
+    if not any(each.startswith("127.") or each in ("0.0.0.0", *local_addresses()) for each in addresses):
+        return False
+    for process in psutil.Process(policy.root_process).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            for each in process.net_connections("tcp"):
+                is_there = each.laddr.port == port and each.laddr.ip in ("0.0.0.0", "::", *addresses)
+                if is_there and each.status == psutil.CONN_LISTEN:
+                    return True
+    return False

@@ -1,0 +1,107 @@
+"""boto3 and aiobotocore, and so all that is built on them. Every operation passes one method, by its name."""
+
+import concurrent.futures
+import datetime
+import io
+import re
+import shutil
+import sys
+from types import ModuleType
+from typing import Any
+
+from autobs.probe.network import backstop, gate
+from autobs.probe.network.libraries.uploads import Uploads
+from autobs.probe.patching import Hook, around
+
+# The last three fetch credentials.
+_READS = r"(Batch)?(Get|Head|List|Describe|Select|Query|Scan|Search|Lookup|Decrypt)|Assume|CreateSession$|CreateToken"
+_DEEPEST = 3
+_uploads = Uploads("s3")
+
+
+def guard_botocore(module: ModuleType) -> None:
+    @around(module.BaseClient, "_make_api_call", in_children=True)
+    def _(call: Hook, client: Any, operation: str, params: dict[str, Any]) -> Any:
+        if answer := _answer_to_a_write(client, operation, params) or _own_upload(operation, params):
+            return answer
+        with backstop.passing():
+            return call(client, operation, params)
+
+
+def guard_aiobotocore(module: ModuleType) -> None:
+    @around(module.AioBaseClient, "_make_api_call", in_children=True)
+    async def _(call: Hook, client: Any, operation: str, params: dict[str, Any]) -> Any:
+        if answer := _answer_to_a_write(client, operation, params):
+            return answer
+        with backstop.passing():
+            return await call(client, operation, params)
+
+
+def guard_crt(module: ModuleType) -> None:
+    """On large instances boto3 hands its transfers to native code."""
+
+    @around(module.CRTTransferManager, "_submit_transfer", in_children=True)
+    def _(submit: Hook, manager: Any, request_type: str, call_args: Any) -> Any:
+        endpoint = manager._crt_request_serializer._client.meta.endpoint_url
+        if request_type == "get_object" or not gate.holds_back(f"{endpoint}/{call_args.key}"):
+            return submit(manager, request_type, call_args)
+        done: concurrent.futures.Future[None] = concurrent.futures.Future()
+        done.set_result(None)
+        return done
+
+
+def _answer_to_a_write(client: Any, operation: str, params: dict[str, Any]) -> dict[str, Any] | None:
+    key = params.get("Key", "")
+    if re.match(_READS, operation) or not gate.holds_back(f"{client.meta.endpoint_url}/{key}"):
+        return None
+    shape = client.meta.service_model.operation_model(operation).output_shape
+    answer: dict[str, Any] = _blank(shape) if shape else {}
+    path = f"{params.get('Bucket')}/{key}"
+    if operation in ("PutObject", "UploadPart") and not key.endswith("/"):
+        body, part = params.get("Body", b""), f".part{params['PartNumber']:05}" if "PartNumber" in params else ""
+        content = body if hasattr(body, "read") else io.BytesIO(body.encode() if isinstance(body, str) else body)
+        with _uploads.add(path + part).open("wb") as file:
+            shutil.copyfileobj(content, file)
+    elif operation == "CompleteMultipartUpload":
+        whole = _uploads.add(path)
+        with whole.open("wb") as file:
+            for each in sorted(each for each in whole.parent.iterdir() if each.name.startswith(f"{whole.name}.part")):
+                file.write(each.read_bytes())
+                each.unlink()
+    elif operation == "DeleteObjects":
+        answer["Deleted"] = params["Delete"]["Objects"]
+    return answer | _success()
+
+
+def _own_upload(operation: str, params: dict[str, Any]) -> dict[str, Any] | None:
+    """A script may check that its upload has arrived."""
+    if operation not in ("HeadObject", "GetObject") or _uploads.is_empty:
+        return None
+    if not (file := _uploads.file(f"{params.get('Bucket')}/{params.get('Key')}")).is_file():
+        return None
+    answer = {"ContentLength": file.stat().st_size, "ETag": '"trial"', "LastModified": _now(), "Metadata": {}}
+    if operation == "GetObject":
+        first, _, last = params.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        with file.open("rb") as stream:
+            stream.seek(int(first) if first else max(file.stat().st_size - int(last), 0))
+            data = stream.read(int(last) + 1 - int(first) if first and last else -1)
+        body = sys.modules["botocore.response"].StreamingBody(io.BytesIO(data), len(data))
+        answer |= {"Body": body, "ContentLength": len(data)}
+    return answer | _success()
+
+
+def _blank(shape: Any, depth: int = 0) -> Any:
+    """A value of the shape's type. A service leaves out a list that is empty, such as that of errors."""
+    if shape.type_name == "structure":
+        members = shape.members.items() if depth < _DEEPEST else ()
+        return {name: _blank(member, depth + 1) for name, member in members if member.type_name != "list"}
+    values = {"string": "trial", "map": {}, "boolean": False, "blob": b"", "timestamp": _now()}
+    return values.get(shape.type_name, 0)
+
+
+def _success() -> dict[str, Any]:
+    return {"ResponseMetadata": {"HTTPStatusCode": 200, "HTTPHeaders": {}, "RetryAttempts": 0}}
+
+
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)

@@ -1,0 +1,160 @@
+"""The table of programs that can write to a server, each with a way to tell that from its arguments.
+
+What a rule does not recognise as a read counts as a write.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+Args = Sequence[str]
+
+_URL = r"(?!file:)\w+://"
+_HOST_AND_PATH = r"(?!file:)[^/-][^/]*:|:\w+[:,]"  # As scp, rsync and rclone write it. A URL matches too.
+# An option that is not listed here is expected to take a value.
+_SWITCHES = (
+    r"--(recursive|quiet|verbose|progress|archive|compress|delete|checksum|partial|update|no-[\w-]+|only-show-errors"
+    r"|exact-timestamps|size-only)|-[avzqrPphnut]+|-[^=]*=.*"
+)
+_ASKS_FOR_HELP = ("--help", "--version", "help", "version")
+_CURL_TAKES_VALUE = "AbcCdDeEFHKmoPQrtTuUwxXyYz"
+_SSH_TAKES_VALUE = r"-\w*[BbcDEeFIiJLlmOoPpQRSWw]"
+
+
+class Write(NamedTuple):
+    """A call that may write."""
+
+    target: str  # A URL or a host. It is empty if the arguments do not name the server.
+    method: str = ""  # For HTTP, where the request itself may still show that it only reads.
+    body: str = ""
+
+
+def _by_verb(reads: str, copies: str, writes: str, remote: str = _URL) -> Callable[[Args], Write | None]:
+    """The first word that is one of the verbs decides. The three are patterns."""
+
+    def rule(args: Args) -> Write | None:
+        verb = next((word for word in args if re.fullmatch(f"{reads}|{copies}|{writes}", word)), "")
+        if verb and re.fullmatch(copies, verb):
+            write = _copy(args, remote)
+        elif (verb and re.fullmatch(reads, verb)) or not args or args[0] in _ASKS_FOR_HELP:
+            write = None
+        else:
+            write = Write(next((_server(word) for word in args if re.match(remote, word)), ""))
+        return write
+
+    return rule
+
+
+def _copy(args: Args, remote: str = _HOST_AND_PATH) -> Write | None:
+    """A copy is a download if a local path follows the last remote one."""
+    if not (places := [index for index, word in enumerate(args) if re.match(remote, word)]):
+        return None
+    following = [word for word in args[places[-1] + 1 :] if not re.fullmatch(_SWITCHES, word)]
+    while following and following[0].startswith("-") and following[0] != "-":
+        following = following[2:]
+    changes_more = any(word.startswith(("--remove-source", "--grants")) for word in args)
+    return Write(_server(args[places[-1]])) if changes_more or not following else None
+
+
+def _server(path: str) -> str:
+    return path if "://" in path else path.lstrip(":").partition(":")[0].rpartition("@")[2]
+
+
+_aws_verbs = _by_verb(
+    r"ls|presign|configure|wait|(get|list|describe|head|assume|select|batch-get)-.*", "cp|sync", "rm|mv|mb|rb", "s3://"
+)
+
+
+def _aws(args: Args) -> Write | None:
+    endpoint = _value(args, "--endpoint-url") or os.environ.get(
+        "AWS_ENDPOINT_URL_S3", os.environ.get("AWS_ENDPOINT_URL")
+    )
+    return (write := _aws_verbs(args)) and Write(endpoint or write.target)
+
+
+def _curl(args: Args) -> Write | None:
+    words: list[str] = []
+    for word in args:  # Short options may be joined, also with a value, as in -sSXPOST.
+        joined = re.fullmatch(rf"-([^-{_CURL_TAKES_VALUE}]*)(?:([{_CURL_TAKES_VALUE}])(.*))?", word, re.DOTALL)
+        words += (
+            [*(f"-{each}" for each in joined[1] + (joined[2] or "")), *filter(None, [joined[3]])] if joined else [word]
+        )
+
+    def has(pattern: str) -> bool:
+        return any(re.fullmatch(pattern, word) for word in words)
+
+    url = _value(words, "--url") or next((word for word in words if re.match(_URL, word)), "")
+    if has("-[KQT]|--(config|quote|upload-file|next)"):
+        return Write(url)
+    posts = has("-[dF]|--(data.*|form.*|json)") and not has("-G|--get")
+    method = _value(words, "-X|--request") or ("POST" if posts else "GET")
+    return Write(url, method.upper(), _value(words, "-d|--data.*|--json"))
+
+
+def _wget(args: Args) -> Write | None:
+    posts = any(word.startswith("--post-") for word in args)
+    url = next((word for word in args if re.match(_URL, word)), "")
+    return Write(url, _value(args, "--method").upper() or ("POST" if posts else "GET"), _value(args, "--post-data"))
+
+
+def _git(args: Args) -> Write | None:
+    verb, *rest = [*_without_options(args, "-[Cc]|--(git-dir|work-tree|namespace)"), ""]
+    if verb in ("push", "send-pack", "send-email") or (verb in ("lfs", "subtree") and "push" in rest):
+        return Write(next((_server(word) for word in rest if re.match(rf"{_URL}|[\w.-]+@", word)), ""))
+    return None
+
+
+def _ssh(args: Args) -> Write | None:
+    host, *rest = [*_without_options(args, _SSH_TAKES_VALUE), ""]
+    command = " ".join(_without_options(rest, _SSH_TAKES_VALUE))
+    reads = re.fullmatch(r"(cat|ls|stat|test|head|tail|du|df|hostname|nvidia-smi)\s[^;&|<>`$\n]*", command)
+    return Write(_server(host)) if host and not reads else None
+
+
+def _always(args: Args) -> Write | None:
+    return None if args[:1] and args[0] in _ASKS_FOR_HELP else Write("")
+
+
+def _without_options(args: Args, takes_value: str) -> Args:
+    """What follows the leading options."""
+    while args and args[0].startswith("-"):
+        args = args[2 if re.fullmatch(takes_value, args[0]) else 1 :]
+    return args
+
+
+def _value(args: Args, option: str) -> str:
+    for word, following in zip(args, [*args[1:], ""], strict=False):
+        if found := re.fullmatch(f"(?:{option})(?:=(.*))?", word, re.DOTALL):
+            return following if found[1] is None else found[1]
+    return ""
+
+
+_hf = _by_verb("download|whoami|env|ls|list|info|login|scan.*", "cp|sync", "upload.*|create|delete.*|rm|move|run")
+
+RULES: dict[str, Callable[[Args], Write | None]] = {
+    "aws": _aws,
+    "gsutil": _by_verb("ls|cat|du|stat|hash|get|signurl", "cp|rsync", "rm|mv|mb|rb|set|ch|compose|setmeta|rewrite"),
+    "gcloud": _by_verb(
+        "ls|cat|du|hash|list|describe|access|get|get-.*|print-.*|activate-service-account|info",
+        "cp|rsync",
+        "rm|mv|create|delete|update|set|stop|submit|ssh|scp",
+    ),
+    "azcopy": _by_verb("list|ls|login|env", "copy|cp|sync", "remove|rm|make|set-properties"),
+    "rclone": _by_verb(
+        r"ls\w*|cat|size|about|check|\w+sum|tree|listremotes|config",
+        "copy|copyto|sync",
+        r"move\w*|delete\w*|purge|rcat|mkdir|rmdirs?|touch",
+        _HOST_AND_PATH,
+    ),
+    "hf": _hf,
+    "huggingface-cli": _hf,
+    "scp": _copy,
+    "rsync": _copy,
+    "ssh": _ssh,
+    "curl": _curl,
+    "wget": _wget,
+    "git": _git,
+    "scontrol": _by_verb("show|ping|listpids|getaddrs", "", r"requeue\w*|update|hold|release|suspend|notify"),
+    **dict.fromkeys(("sbatch", "qsub", "bsub", "scancel", "mail", "sendmail"), _always),
+}

@@ -1,0 +1,42 @@
+"""What a shim runs: the real program if the call only reads or its server is open, and otherwise nothing.
+
+A dataset may start a download for each of its shards, so that path imports little.
+"""
+
+import json
+import os
+import signal
+import stat
+import sys
+
+from autobs.probe.network.programs import RULES, Write
+
+_READS_STDIN = ("-", "@-", "/dev/stdin", "rcat")
+
+
+def main() -> None:
+    policy, program, *args = sys.argv[2:]
+    name, fields = os.path.basename(program), json.loads(policy)
+    # The real program may run another, as git runs ssh, and that is a part of the call that has been judged.
+    scratch = os.path.dirname(fields["folder"]) + os.sep
+    os.environ["PATH"] = os.pathsep.join(each for each in os.get_exec_path() if not each.startswith(scratch))
+    if not ((write := RULES[name](args)) and _is_held(write, name, fields)):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execvp(program, [program, *args])
+    if not set(args).isdisjoint(_READS_STDIN) and stat.S_ISFIFO(os.fstat(0).st_mode):
+        while os.read(0, 1 << 20):  # The program that feeds it would die of a broken pipe.
+            pass
+    if name == "sbatch":
+        print("0" if "--parsable" in args else "Submitted batch job 0")
+
+
+def _is_held(write: Write, name: str, policy: dict[str, object]) -> bool:
+    from autobs.probe.network.requests import Request
+
+    if write.method and Request(write.method, write.target, os.fsencode(write.body)).only_reads:
+        return False
+    from autobs.core.records import load
+    from autobs.probe.network import gate
+
+    gate.policy = load(gate.Policy, policy)
+    return gate.holds_back(write.target or name)
