@@ -59,11 +59,12 @@ def test_what_lies_beside_the_config_or_its_link_stays_there(project):
         {"setup": "os.makedirs('runs/' + os.path.basename(args.config)[:-5])"},
         {"setup": "name = os.path.basename(args.config)[:-5]", "end": "open(f'{name}.pt', 'w')"},
         {"end": "open(f'{path.stem}.pt', 'w')"},
+        {"end": "os.makedirs('runs/' + os.path.basename(args.config))"},
         {"setup": "os.path.exists(args.config[:-5] + '.pt')", "end": "open(args.config[:-5] + '.pt', 'w')"},
         {"setup": "os.mkdir('run-' + hashlib.sha256(args.config.encode()).hexdigest())"},
         {"setup": "open(args.config[:-5] + '.vocab')"},
     ],
-    ids=["a folder", "a variable", "at the end", "a resume", "a digest", "a second file"],
+    ids=["a folder", "a variable", "at the end", "its whole name", "a resume", "a digest", "a second file"],
 )
 def test_a_script_that_takes_a_name_from_its_config_keeps_the_original(project, slots):
     project.toy(**READS, **slots)
@@ -78,7 +79,11 @@ def test_a_script_that_takes_a_name_from_its_config_keeps_the_original(project, 
 
 @slow
 def test_a_name_that_differs_at_every_start_is_no_sign(project):
-    project.toy(**READS, setup="os.makedirs(f'runs/{uuid.uuid4()}'); os.makedirs(f'logs/{time.time()}-{size}')")
+    project.toy(
+        **READS,
+        setup="os.makedirs(f'runs/{uuid.uuid4()}'); os.makedirs(f'logs/{time.time()}-{size}')",
+        end="print(path.stem)",
+    )
     project.write("configs/run.yaml", TEXT)
     assert project.plan(*CALL)["batch_size"] == 32
 

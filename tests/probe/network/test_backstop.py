@@ -95,6 +95,9 @@ def test_a_loader_worker_and_a_child_are_held_back_too(project, server):
                 return super().__getitem__(index)
         dataset = Samples(torch.randn(64, 4))
         assert not os.system(f"{{os.sys.executable}} tell.py")
+        import subprocess
+        subprocess.run([os.sys.executable, "tell.py"], env={{"URL": os.environ["URL"], "PYTHONPATH": "."}}, check=True)
+        subprocess.run("echo a | curl -F f=@- $URL", env={{"URL": os.environ["URL"]}}, shell=True, check=True)
     """
     project.write("tell.py", f"import os; {TELLS}")
     project.toy(dataset=dataset, loader="loader = DataLoader(dataset, size, num_workers=1)")

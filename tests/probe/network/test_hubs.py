@@ -25,6 +25,7 @@ def hub(project, server):
         "(GET|HEAD) /me/base/resolve/": Response("weights", 200, file),
         "POST .*/paths-info/": [{"type": "file", "path": "model.bin", "size": 7, "oid": "b"}],
         "POST /api/validate-yaml": {},
+        "(GET|HEAD) .*/me/out": Response(status=404, headers={"X-Error-Code": "RepoNotFound"}),
         "GET /api/buckets/me/data/tree": [],
         "POST /api/repos/create": {"url": f"{server.url}/me/out"},
         "POST .*/preupload/": preupload,
@@ -43,6 +44,9 @@ def test_the_hub(tried, hub):
         assert hub.sync_bucket("hf://buckets/me/data", "data").operations == []
         repo = hub.create_repo("out", exist_ok=True).repo_id
         assert repo == "me/out" and hub.create_repo("me/set", repo_type="dataset").repo_type == "dataset"
+        assert hub.list_repo_files(repo) == [] and hub.repo_info(repo).id == repo
+        import transformers
+        transformers.GPT2Config().push_to_hub(repo)
         assert hub.upload_file(path_or_fileobj=b"x", path_in_repo="x", repo_id=repo).repo_url.repo_id == repo
         assert hub.upload_folder(repo_id=repo, folder_path=".", run_as_future=True).result().oid
         assert hub.HfApi().upload_folder(repo_id=repo, folder_path=".", create_pr=True).pr_num
@@ -52,7 +56,7 @@ def test_the_hub(tried, hub):
             file.write("new")
         assert hub.HfFileSystem().cat("me/base/new.txt") == b"new"
     """)
-    assert hub.unsafe == ["POST /api/models/me/base/paths-info/main"]
+    assert set(hub.unsafe) <= {"POST /api/models/me/base/paths-info/main", "POST /api/validate-yaml"}
     assert "GET /api/buckets/me/data/tree" in dict(hub.requests)
 
 
@@ -107,12 +111,13 @@ def test_mlflow_with_its_registry(project, tried, server, tmp_path, monkeypatch)
                     mlflow.log_metric("loss", 1); mlflow.log_text("trial", "model/last.txt")
                 assert mlflow.get_run(run.info.run_id).data.metrics == {"loss": 1}
             version = client.create_model_version("net", run.info.artifact_uri, run.info.run_id)
+            assert int(version.version) == 2 and len(mlflow.search_runs(experiment_names=["mine"])) == 2
             client.set_registered_model_alias("net", "champion", version.version)
             assert mlflow.register_model(run.info.artifact_uri, "other").name == "other"
             client.delete_model_version("net", champion.version); client.delete_run(champion.run_id)
         """
         tried(code, MLFLOW_TRACKING_URI=store.url)
-    assert store.unsafe and all(line.endswith("/search") for line in store.unsafe)
+    assert store.unsafe and all(line.endswith(("/search", "/get-latest-versions")) for line in store.unsafe)
     assert project.files().keys() == {"train.py"}
 
 

@@ -53,6 +53,9 @@ DOWNLOADS = """
     gcloud auth print-access-token
     azcopy copy https://a.blob.core.windows.net/c/k data --recursive
     rclone -v copy store:b/k data
+    rclone copy store:b/k data --s3-endpoint http://host
+    rclone copy store:b/k --fast-list data
+    ssh host tar cf - data
     rclone lsjson store:b
     hf download a/b --local-dir upload
     scp -P 22 me@host:data .
@@ -84,6 +87,10 @@ UPLOADS = """
     gcloud storage rm gs://b/k
     azcopy copy last.pt https://a.blob.core.windows.net/c/k
     rclone sync out store:b --progress
+    rclone copy out store:b --fast-list --transfers 8
+    rclone copy --fast-list . store:b --transfers 8
+    rsync -a . host:runs --stats -e ssh
+    aws s3api put-object --key list-a
     rclone move ls store:b
     rclone purge store:b
     hf upload a/b download

@@ -61,6 +61,10 @@ def test_boto3_and_aiobotocore(tried, s3):
         native = boto3.s3.transfer.TransferConfig(preferred_transfer_client="crt")
         s3.upload_file("train.py", "runs", "old.pt", Config=native)
         s3.copy_object(Bucket="runs", Key="b.pt", CopySource="runs/old.pt")
+        s3.copy_object(Bucket="runs", Key="c.pt", CopySource={"Bucket": "runs", "Key": "a.txt"})
+        s3.delete_object(Bucket="runs", Key="old.pt"); s3.create_bucket(Bucket="new")
+        keys = [each["Key"] for each in s3.list_objects_v2(Bucket="runs")["Contents"]]
+        assert keys == ["a.txt", "b.pt", "c.pt", "large.pt"] and not s3.list_objects_v2(Bucket="new")["KeyCount"]
         assert "Errors" not in boto3.resource("s3").Bucket("runs").objects.all().delete()[0]
         assert boto3.client("sns").publish(TopicArn="arn:aws:sns:us-east-1:1:done", Message="done")["MessageId"]
 
@@ -85,6 +89,10 @@ def test_s3fs(tried, s3):
     asyncio.run(main())
     pandas.DataFrame({"x": [1]}).to_csv("s3://runs/table.csv")
     assert list(pandas.read_csv("s3://runs/table.csv").x) == [1]
+    with fsspec.open("simplecache::s3://runs/cached.txt", "w") as file:
+        file.write("cached")
+    assert fs.cat("runs/cached.txt") == b"cached"
+    assert max(fs.ls("runs", detail=True), key=lambda each: each["LastModified"])["name"] == "runs/cached.txt"
     """
     tried(f"    import asyncio, fsspec, pandas; fs = fsspec.filesystem('s3'){FSSPEC}{more}")
     assert not s3.unsafe
@@ -108,6 +116,7 @@ def test_pyarrow(tried, s3):
             fs.create_dir(f"{folder}new"); fs.move(f"{folder}old.pt", f"{folder}b.pt")
             fs.delete_file(f"{folder}old.pt")
         pyarrow.parquet.write_table(table, f"s3://runs/table.parquet{query}")
+        assert pyarrow.parquet.read_table("runs/table.parquet", filesystem=s3) == table
         pyarrow.fs.copy_files(os.path.abspath("train.py"), f"s3://runs/code.py{query}")
         pyarrow.parquet.write_table(table, "local.parquet")
         assert pyarrow.parquet.read_table("local.parquet") == table

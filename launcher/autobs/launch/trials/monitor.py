@@ -238,17 +238,18 @@ class TrialMonitor:
         return next((report for report in self._reports if report.steps), self._reports[otherwise])
 
     def _remarks(self, name: str) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(tail(self._folder / name).splitlines()))[:_MOST_REMARKS]
+        return tuple(dict.fromkeys(tail(self._folder / name).splitlines()))
 
     def _ended(self, rank: int, lead: Report) -> Trial:
         """`rank` is the one whose output the user should see first."""
         notes, seconds = (*self._trial.notes, *(self._early_note or ())), time.monotonic() - self._started
         report = replace(merge(self._reports, lead), created_kept_paths=())  # They may be incomplete.
-        written = self._writes.paths()
+        sent = self._remarks(HELD_FILE)
+        written = [*sent[: _MOST_PATHS // 2], *self._writes.paths()]
         strays = (*(path for path in written if COPY_TAG in path), *self._remarks(STRAYS_FILE), *report.strays)
         report = replace(
             report,
-            held_hosts=self._remarks(HELD_FILE),
+            held_hosts=tuple(dict.fromkeys(each.partition("/")[0] for each in sent))[:_MOST_REMARKS],
             files_written=tuple(written[:_MOST_PATHS]),
             strays=strays[:_MOST_REMARKS],
             closed_configs=self._trial.report.closed_configs,

@@ -45,7 +45,7 @@ def refused(folder: Path) -> str:
 def submitted_with(folder: Path) -> str:
     """The program through which the command has tried to submit a job, if any."""
     held = (folder / HELD_FILE).read_text().split() if (folder / HELD_FILE).exists() else []
-    return next((name for name in held if name in _SUBMITTERS), "")
+    return next((name for name in _SUBMITTERS if f"{name}/" in held), "")
 
 
 def _python_programs() -> set[str]:

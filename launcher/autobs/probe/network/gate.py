@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from autobs.core.protocol import COPY_TAG, HELD_FILE, STRAYS_FILE
+from autobs.core.protocol import HELD_FILE
 from autobs.probe import remarks
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -35,9 +35,9 @@ def holds_back(url: str) -> bool:
         return False
     host, port = address_of(url)
     shown = f"[{host}]" if ":" in host else host
-    remarks.add(policy.folder, HELD_FILE, shown if port in (None, *_DEFAULT_PORTS.values()) else f"{shown}:{port}")
-    if COPY_TAG in url:
-        remarks.add(policy.folder, STRAYS_FILE, urlsplit(url).path)
+    shown += "" if port in (None, *_DEFAULT_PORTS.values()) else f":{port}"
+    path = url.split("://", 1)[-1].partition("/")[2].partition("?")[0]
+    remarks.add(policy.folder, HELD_FILE, f"{shown}/{path}".replace("\n", " "))
     return True
 
 

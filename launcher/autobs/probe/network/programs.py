@@ -11,12 +11,7 @@ from typing import NamedTuple
 Args = Sequence[str]
 
 _URL = r"(?!file:)\w+://"
-_HOST_AND_PATH = r"(?!file:)[^/-][^/]*:|:\w+[:,]"  # As scp, rsync and rclone write it. A URL matches too.
-# An option that is not listed here is expected to take a value.
-_SWITCHES = (
-    r"--(recursive|quiet|verbose|progress|archive|compress|delete|checksum|partial|update|no-[\w-]+|only-show-errors"
-    r"|exact-timestamps|size-only)|-[avzqrPphnut]+|-[^=]*=.*"
-)
+_HOST_AND_PATH = r"(?!file:|https?:)[^/-][^/]*:|:\w+[:,]"  # As scp, rsync and rclone write it.
 _ASKS_FOR_HELP = ("--help", "--version", "help", "version")
 _CURL_TAKES_VALUE = "AbcCdDeEFHKmoPQrtTuUwxXyYz"
 _SSH_TAKES_VALUE = r"-\w*[BbcDEeFIiJLlmOoPpQRSWw]"
@@ -34,27 +29,38 @@ def _by_verb(reads: str, copies: str, writes: str, remote: str = _URL) -> Callab
     """The first word that is one of the verbs decides. The three are patterns."""
 
     def rule(args: Args) -> Write | None:
-        verb = next((word for word in args if re.fullmatch(f"{reads}|{copies}|{writes}", word)), "")
-        if verb and re.fullmatch(copies, verb):
-            write = _copy(args, remote)
-        elif (verb and re.fullmatch(reads, verb)) or not args or args[0] in _ASKS_FOR_HELP:
-            write = None
-        else:
-            write = Write(next((_server(word) for word in args if re.match(remote, word)), ""))
-        return write
+        if not args or args[0] in _ASKS_FOR_HELP:
+            return None
+        has_operand = False
+        for index, word in enumerate(args):
+            may_be_a_verb = word and (_is_operand(args, index) or not has_operand)
+            has_operand |= _is_operand(args, index)
+            if may_be_a_verb and re.fullmatch(writes, word):
+                break
+            if may_be_a_verb and re.fullmatch(f"{reads}|{copies}", word):
+                return None if re.fullmatch(reads, word) else _copy(args[index + 1 :], remote)
+        return Write(next((_server(word) for word in args if re.match(remote, word)), ""))
 
     return rule
 
 
 def _copy(args: Args, remote: str = _HOST_AND_PATH) -> Write | None:
-    """A copy is a download if a local path follows the last remote one."""
+    """A copy is a download if a local path follows the last remote one, and none comes before it."""
     if not (places := [index for index, word in enumerate(args) if re.match(remote, word)]):
         return None
-    following = [word for word in args[places[-1] + 1 :] if not re.fullmatch(_SWITCHES, word)]
-    while following and following[0].startswith("-") and following[0] != "-":
-        following = following[2:]
+    local = [index for index, word in enumerate(args) if index not in places and (word[:1] != "-" or word == "-")]
+    before, after = [each for each in local if each < places[-1]], [each for each in local if each > places[-1]]
+    has_source = any(_is_operand(args, each) for each in before)
+    # A word after an option may be its value or a path, so it is the target only if no word can be a source.
+    has_target = any(_is_operand(args, each) for each in after) or (after and not before)
     changes_more = any(word.startswith(("--remove-source", "--grants")) for word in args)
-    return Write(_server(args[places[-1]])) if changes_more or not following else None
+    return Write(_server(args[places[-1]])) if has_source or changes_more or not has_target else None
+
+
+def _is_operand(args: Args, index: int) -> bool:
+    """Whether the word is surely neither an option nor an option's value."""
+    word, earlier = args[index], args[index - 1] if index else ""
+    return (word[:1] != "-" or word == "-") and (earlier[:1] != "-" or earlier == "-" or "=" in earlier)
 
 
 def _server(path: str) -> str:
@@ -108,7 +114,7 @@ def _git(args: Args) -> Write | None:
 def _ssh(args: Args) -> Write | None:
     host, *rest = [*_without_options(args, _SSH_TAKES_VALUE), ""]
     command = " ".join(_without_options(rest, _SSH_TAKES_VALUE))
-    reads = re.fullmatch(r"(cat|ls|stat|test|head|tail|du|df|hostname|nvidia-smi)\s[^;&|<>`$\n]*", command)
+    reads = re.fullmatch(r"(cat|ls|stat|test|head|tail|du|df|tar -?c\w* -|hostname|nvidia-smi)\s[^;&|<>`$\n]*", command)
     return Write(_server(host)) if host and not reads else None
 
 
@@ -143,7 +149,7 @@ RULES: dict[str, Callable[[Args], Write | None]] = {
     "azcopy": _by_verb("list|ls|login|env", "copy|cp|sync", "remove|rm|make|set-properties"),
     "rclone": _by_verb(
         r"ls\w*|cat|size|about|check|\w+sum|tree|listremotes|config",
-        "copy|copyto|sync",
+        "copy|copyto|copyurl|sync",
         r"move\w*|delete\w*|purge|rcat|mkdir|rmdirs?|touch",
         _HOST_AND_PATH,
     ),

@@ -5,13 +5,14 @@ A dataset may start a download for each of its shards, so that path imports litt
 
 import json
 import os
+import re
 import signal
 import stat
 import sys
 
 from autobs.probe.network.programs import RULES, Write
 
-_READS_STDIN = ("-", "@-", "/dev/stdin", "rcat")
+_READS_STDIN = r"-|.*[@<]-(;.*)?|/dev/stdin|rcat|ssh|mail|sendmail"
 
 
 def main() -> None:
@@ -23,11 +24,13 @@ def main() -> None:
     if not ((write := RULES[name](args)) and _is_held(write, name, fields)):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(program, [program, *args])
-    if not set(args).isdisjoint(_READS_STDIN) and stat.S_ISFIFO(os.fstat(0).st_mode):
+    if any(re.fullmatch(_READS_STDIN, word) for word in (name, *args)) and stat.S_ISFIFO(os.fstat(0).st_mode):
         while os.read(0, 1 << 20):  # The program that feeds it would die of a broken pipe.
             pass
     if name == "sbatch":
         print("0" if "--parsable" in args else "Submitted batch job 0")
+    elif name == "curl" and any("%{http_code}" in word for word in args):
+        print(200, end="")
 
 
 def _is_held(write: Write, name: str, policy: dict[str, object]) -> bool:

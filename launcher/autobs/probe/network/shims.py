@@ -38,11 +38,22 @@ def add(scripts: Mapping[str, str]) -> None:
     os.environ["PATH"] = os.pathsep.join(dict.fromkeys((folder, *os.get_exec_path())))
 
 
-def guard_subprocess() -> None:
-    """A script may call a program by its full path, or with a PATH of its own."""
+def guard_subprocess(site: str) -> None:
+    """A script may call a program by its full path, or with variables of its own. `site` has our `sitecustomize`."""
+
+    def with_ours(given: Mapping[Any, Any]) -> dict[str, str]:
+        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+        variables |= {name: os.environ[name] for name in os.environ if name.startswith("_AUTOBS_")}
+        for name, folder, default in (("PATH", _folder(), os.defpath), ("PYTHONPATH", site, "")):
+            if folder not in (others := variables.get(name, default)).split(os.pathsep):
+                variables[name] = os.pathsep.join(filter(None, (folder, others)))
+        return variables
 
     @around(subprocess.Popen, "__init__", in_children=True)
     def _(start: Hook, process: Any, args: Any, *more: Any, **options: Any) -> None:
+        if not more:
+            given = options.get("env")
+            options["env"] = with_ours(os.environ.copy() if given is None or given is os.environ else given)
         is_plain = isinstance(args, list | tuple) and args and not (options.get("shell") or options.get("executable"))
         if is_plain and os.path.basename(program := os.fsdecode(args[0])) in RULES:
             found = shutil.which(program, path=os.pathsep.join(os.get_exec_path(options.get("env"))))

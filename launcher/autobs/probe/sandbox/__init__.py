@@ -20,7 +20,7 @@ import tempfile
 from collections.abc import Iterator
 
 from autobs.core import leftovers
-from autobs.core.protocol import TEMP_FOLDER, Program
+from autobs.core.protocol import TEMP_FOLDER, Paths
 from autobs.core.records import load
 from autobs.probe.network import backstop, connections, gate, shims
 from autobs.probe.network.libraries import table
@@ -38,15 +38,13 @@ _tree = Tree()
 class Sandbox:
     """Holds back the writes of the process that creates it, and of the trials that this process forks."""
 
-    def __init__(self, scratch: str, program: Program) -> None:
-        sys.dont_write_bytecode, paths = True, program.paths
+    def __init__(self, scratch: str, paths: Paths, allowed_hosts: tuple[str, ...] = ()) -> None:
+        sys.dont_write_bytecode = True
         python_path = os.pathsep.join(filter(None, (SITE, os.environ.get("PYTHONPATH"))))
         os.environ.update(PYTHONDONTWRITEBYTECODE="1", PYTHONPATH=python_path, _AUTOBS_PACKAGES=_packages())
         kept, caches = (_existing(each) for each in (paths.kept, paths.compiler_caches))
         missing = tuple(path for path in map(os.path.realpath, paths.kept) if not os.path.lexists(path))
-        plain = Layout(
-            scratch, os.path.join(scratch, "imports"), kept, caches, missing, program.allowed_hosts, os.getsid(0)
-        )
+        plain = Layout(scratch, os.path.join(scratch, "imports"), kept, caches, missing, allowed_hosts, os.getsid(0))
         self._mountable = mounts.isolate(plain, paths.outputs) if paths.may_mount else None
         self._plain = plain
         Tree.create(plain.folder)
@@ -135,4 +133,4 @@ def _install() -> None:
     table.install()
     backstop.install()
     connections.install()
-    shims.guard_subprocess()
+    shims.guard_subprocess(SITE)

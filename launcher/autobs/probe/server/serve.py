@@ -54,10 +54,10 @@ class _Server:
         os.environ.update(self._program.variables)
         os.waitpid(_fork(gpus.prepare_driver), 0)
         if self._program.is_command:
-            self._sandbox = Sandbox(self._scratch, self._program)
+            self._sandbox = Sandbox(self._scratch, self._program.paths, self._program.allowed_hosts)
             return self._sandbox.stops_native_writes
         run_script.enter(self._program)
-        self._sandbox = Sandbox(self._scratch, self._program)
+        self._sandbox = Sandbox(self._scratch, self._program.paths, self._program.allowed_hosts)
         self._preloader = Preloader(self._program, self._scratch)
         self._preloader.load_leading()
         return self._sandbox.stops_native_writes

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from autobs.probe.network import gate
+from autobs.probe.network.libraries.uploads import Uploads
 from autobs.probe.patching import Hook, around
 
 _STREAMS = ("open_output_stream", "open_append_stream")
@@ -39,12 +40,25 @@ def guard_datasets(dataset: ModuleType) -> None:
         write(data, folder, template, system, *args)
 
 
+def guard_parquet(parquet: ModuleType) -> None:
+    """pandas reads a table from a bucket this way, also one that the trial has only seemed to upload."""
+
+    @around(parquet.ParquetDataset, "__init__", in_children=True)
+    def _(create: Hook, dataset: Any, path_or_paths: Any, filesystem: Any = None, *args: Any, **options: Any) -> None:
+        if isinstance(path_or_paths, str):
+            protocol, _, path = path_or_paths.rpartition("://")
+            file = Uploads(protocol or getattr(filesystem, "type_name", "local")).file(path.partition("?")[0])
+            path_or_paths, filesystem = (str(file), None) if file.is_file() else (path_or_paths, filesystem)
+        create(dataset, path_or_paths, filesystem, *args, **options)
+
+
 def _guarded(original: Hook, is_stream: bool) -> Hook:
     @functools.wraps(original)
     def method(system: Any, *args: Any, **options: Any) -> Any:
         if not _is_held(system, args[:2]):
             return original(system, *args, **options)
-        return sys.modules["pyarrow"].OSFile(os.devnull, "wb") if is_stream else None
+        path = args[0] if args else options.get("path")
+        return sys.modules["pyarrow"].OSFile(str(Uploads(system.type_name).add(str(path))), "wb") if is_stream else None
 
     return method
 

@@ -1,6 +1,7 @@
 """boto3 and aiobotocore, and so all that is built on them. Every operation passes one method, by its name."""
 
 import concurrent.futures
+import contextlib
 import datetime
 import io
 import re
@@ -25,7 +26,12 @@ def guard_botocore(module: ModuleType) -> None:
         if answer := _answer_to_a_write(client, operation, params) or _own_upload(operation, params):
             return answer
         with backstop.passing():
-            return call(client, operation, params)
+            if operation not in ("ListObjects", "ListObjectsV2") or not _uploads.has_changed(params.get("Bucket", "")):
+                return call(client, operation, params)
+            listing = {"IsTruncated": False} | _success()
+            with contextlib.suppress(client.exceptions.NoSuchBucket):  # The trial has created it.
+                listing = call(client, operation, params)
+            return _with_own_changes(listing, params)
 
 
 def guard_aiobotocore(module: ModuleType) -> None:
@@ -68,8 +74,19 @@ def _answer_to_a_write(client: Any, operation: str, params: dict[str, Any]) -> d
             for each in sorted(each for each in whole.parent.iterdir() if each.name.startswith(f"{whole.name}.part")):
                 file.write(each.read_bytes())
                 each.unlink()
+    elif operation == "CopyObject":
+        source = params["CopySource"]
+        old = _uploads.file(source if isinstance(source, str) else f"{source['Bucket']}/{source['Key']}")
+        if old.is_file() and old != _uploads.file(path):
+            shutil.copyfile(old, _uploads.add(path))
+    elif operation == "CreateBucket":
+        _uploads.file(params["Bucket"]).mkdir(parents=True, exist_ok=True)
+    elif operation == "DeleteObject":
+        _uploads.delete(path)
     elif operation == "DeleteObjects":
         answer["Deleted"] = params["Delete"]["Objects"]
+        for each in answer["Deleted"]:
+            _uploads.delete(f"{params['Bucket']}/{each['Key']}")
     return answer | _success()
 
 
@@ -88,6 +105,18 @@ def _own_upload(operation: str, params: dict[str, Any]) -> dict[str, Any] | None
         body = sys.modules["botocore.response"].StreamingBody(io.BytesIO(data), len(data))
         answer |= {"Body": body, "ContentLength": len(data)}
     return answer | _success()
+
+
+def _with_own_changes(listing: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+    """A script may delete its oldest checkpoint until few enough are left."""
+    bucket, prefix, delimiter = params["Bucket"], params.get("Prefix", ""), params.get("Delimiter")
+    found = {each["Key"]: each for each in listing.pop("Contents", ())}
+    for key in () if listing.get("IsTruncated") else _uploads.names_in(bucket):
+        if key.startswith(prefix) and not (delimiter and delimiter in key.removeprefix(prefix)):
+            size, time = _uploads.file(f"{bucket}/{key}").stat().st_size, _uploads.time(f"{bucket}/{key}")
+            found[key] = {"Key": key, "Size": size, "LastModified": time, "ETag": '"trial"'}
+    contents = [each for key, each in sorted(found.items()) if not _uploads.is_deleted(f"{bucket}/{key}")]
+    return listing | {"KeyCount": len(contents)} | ({"Contents": contents} if contents else {})
 
 
 def _blank(shape: Any, depth: int = 0) -> Any:

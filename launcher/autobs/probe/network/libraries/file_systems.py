@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import datetime
 import functools
 import inspect
 import operator
@@ -28,7 +27,7 @@ def guard(spec: ModuleType) -> None:
     overlay_class = type("Overlay", (_Overlay, spec.AbstractFileSystem), {})
     guarded: set[type] = set()
 
-    def guard_metaclass(kind: type, **_: Any) -> None:
+    def guard_metaclass(kind: type, /, **_: Any) -> None:
         """A metaclass makes each instance, and the hub's file system has one of its own."""
         if type(kind) not in guarded:
             guarded.add(type(kind))
@@ -37,7 +36,8 @@ def guard(spec: ModuleType) -> None:
     def created(create: Hook, kind: Any, /, *args: Any, **options: Any) -> Any:
         system = create(kind, *args, **options)
         # An archive or a cache lies on top of another file system, which is guarded itself.
-        is_done_elsewhere = not vars(system).keys().isdisjoint({"fs", "fo", "fss", "sync_fs", "_overlay"})
+        attributes = object.__getattribute__(system, "__dict__")  # A cache passes even this name on to its store.
+        is_done_elsewhere = not attributes.keys().isdisjoint({"fs", "fo", "fss", "sync_fs", "_overlay"})
         if not (is_done_elsewhere or isinstance(system, _Overlay) or _protocol(system) in _NOT_A_STORE):
             system._overlay = overlay_class(system)
             for name in (*_WRITERS.split(), *_READERS.split(), "open"):
@@ -123,7 +123,15 @@ class _Overlay:
             raise FileNotFoundError(path)
         if file.exists():
             kind, size = ("file", file.stat().st_size) if file.is_file() else ("directory", 0)
-            return {"name": path, "type": kind, "size": size, "mtime": file.stat().st_mtime}
+            # Each store has its own keys for the time, by which a script may sort its checkpoints.
+            time = self.uploads.time(path)
+            facts = {
+                "LastModified": time,
+                "last_modified": time,
+                "updated": time.isoformat(),
+                "mtime": time.timestamp(),
+            }
+            return {"name": path, "type": kind, "size": size, "Size": size, "ETag": '"0"'} | facts
         with self._server() as server:
             return server.info(path)
 
@@ -143,7 +151,7 @@ class _Overlay:
         return kept if detail else [each["name"] for each in kept]
 
     def modified(self, path: str) -> Any:
-        return datetime.datetime.fromtimestamp(self.info(path).get("mtime", 0), datetime.UTC)
+        return self.info(path).get("LastModified")
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
         file = self.uploads.file(path)

@@ -4,17 +4,20 @@ Its other writers, such as `create_tag` and `delete_repo`, are content with the 
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
 from autobs.probe.network import gate
+from autobs.probe.network.libraries.uploads import Uploads
 from autobs.probe.patching import Hook, around
 
 _COMMIT = "0" * 40
+_repos = Uploads("hub")  # A folder for each repository that the trial seems to have created.
 Arguments = dict[str, Any]
 
 
@@ -30,12 +33,16 @@ def guard(hub: ModuleType) -> None:
         pull_request = f"{repo_url(api, given)}/discussions/1" if given.get("create_pr") else None
         return hub.CommitInfo(commit_url=f"{repo_url(api, given)}/commit/{_COMMIT}", pr_url=pull_request, **info)
 
+    def new_repo(api: Any, given: Arguments) -> Any:
+        _repos.file((url := repo_url(api, given)).repo_id).mkdir(parents=True, exist_ok=True)
+        return url
+
     def bucket_url(api: Any, given: Arguments) -> Any:
         url = f"{api.endpoint}/buckets/{_with_owner(api, given['bucket_id'], given)}"
         return importlib.import_module("huggingface_hub").BucketUrl(url, api.endpoint)
 
     answers: dict[str, Callable[[Any, Arguments], Any]] = {
-        "create_repo": repo_url,
+        "create_repo": new_repo,
         "create_bucket": bucket_url,
         "create_commit": commit,
         "upload_folder": commit,
@@ -43,8 +50,38 @@ def guard(hub: ModuleType) -> None:
     }
     for name, answer in answers.items():
         _answer_with(hub.HfApi, name, answer)
-        if hasattr(hub, name):  # The module's functions are methods that were bound on import.
-            setattr(hub, name, getattr(hub.api, name))
+
+    def info(kind: Any, ask: Hook, api: Any, repo_id: str, *args: Any, **options: Any) -> Any:
+        with _unless_only_the_trial_has(repo_id):
+            return ask(api, repo_id, *args, **options)
+        return kind(id=repo_id, sha=_COMMIT, siblings=[], private=True)
+
+    @around(hub.HfApi, "list_repo_tree", in_children=True)
+    def _(ask: Hook, api: Any, repo_id: str, *args: Any, **options: Any) -> Iterator[Any]:
+        with _unless_only_the_trial_has(repo_id):
+            yield from ask(api, repo_id, *args, **options)
+
+    around(hub.HfApi, "model_info", in_children=True)(functools.partial(info, hub.ModelInfo))
+    around(hub.HfApi, "dataset_info", in_children=True)(functools.partial(info, hub.DatasetInfo))
+    for name in vars(hub).keys() & {*answers, "list_repo_tree", "model_info", "dataset_info"}:
+        setattr(hub, name, getattr(hub.api, name))  # The module's functions are methods that were bound on import.
+
+
+def guard_downloads(module: ModuleType) -> None:
+    """`push_to_hub` looks for a model card in the repository that it has just created."""
+
+    def download(original: Hook, **options: Any) -> Any:
+        with _unless_only_the_trial_has(options["repo_id"]):
+            return original(**options)
+        raise importlib.import_module("huggingface_hub.utils").LocalEntryNotFoundError("the repository is empty")
+
+    for name in ("_hf_hub_download_to_cache_dir", "_hf_hub_download_to_local_dir"):
+        around(module, name, in_children=True)(download)
+
+
+def _unless_only_the_trial_has(repo_id: str) -> contextlib.suppress:
+    missing = importlib.import_module("huggingface_hub.utils").RepositoryNotFoundError
+    return contextlib.suppress(*([missing] if _repos.has_changed(repo_id) else []))
 
 
 def _answer_with(owner: Any, name: str, answer: Callable[[Any, Arguments], Any]) -> None:

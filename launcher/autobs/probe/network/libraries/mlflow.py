@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 import re
 from collections.abc import Callable
 from types import ModuleType
@@ -70,8 +71,21 @@ class _Layers:
                 return getattr(self._scratch, name)(*args, **options)
             raise
         with contextlib.suppress(error, NotImplementedError):
+            if name == "search_runs":
+                answer[:0] = self._scratch.search_runs(*args, **options)
             return answer or getattr(self._scratch, name)(*args, **options)
         return answer
+
+    def _adopt_model(self, name: str, error: type[Exception]) -> None:
+        """Its next version has to follow the server's latest, so that one gets an entry here."""
+        with contextlib.suppress(error):
+            self._scratch.create_registered_model(name)
+        latest = max((int(each.version) for each in self._real().get_latest_versions(name)), default=0)
+        if latest and not self._scratch.get_latest_versions(name):
+            entry = self._scratch.create_model_version(name, "")
+            first, entry._version = self._scratch._get_model_version_dir(name, 1), latest
+            self._scratch._save_model_version_as_meta_file(entry, first)
+            os.rename(first, self._scratch._get_model_version_dir(name, latest))
 
     def _write(self, name: str, /, *args: Any, **options: Any) -> Any:
         error: Any = importlib.import_module("mlflow.exceptions").MlflowException
@@ -82,7 +96,7 @@ class _Layers:
             if (experiment := given.get("experiment_id")) and not self._scratch._has_experiment(experiment):
                 self._scratch._create_experiment_with_id(f"experiment {experiment}", experiment, None, None)
             if name in ("create_model_version", "copy_model_version"):
-                self._scratch.create_registered_model(given.get("name") or given["dst_name"])
+                self._adopt_model(given.get("name") or given["dst_name"], error)
         try:
             return method(*args, **options)
         except error as problem:

@@ -1,5 +1,6 @@
 """What a trial has uploaded to a server or deleted there. It is kept in files, which all its processes share."""
 
+import datetime
 import posixpath
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,12 @@ class Uploads:
         """Where to write the upload."""
         self.file(path).parent.mkdir(parents=True, exist_ok=True)
         return self.file(path)
+
+    def time(self, path: str) -> datetime.datetime:
+        return datetime.datetime.fromtimestamp(self.file(path).stat().st_mtime, datetime.UTC)
+
+    def names_in(self, bucket: str) -> list[str]:
+        return [str(each.relative_to(self.file(bucket))) for each in self.file(bucket).rglob("*") if each.is_file()]
 
     def delete(self, path: str) -> None:
         if self.file(path).is_file():

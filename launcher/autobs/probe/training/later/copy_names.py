@@ -1,6 +1,7 @@
 """Finds the names that the script takes from its config's file name, for files that it will write after the trial."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ from pathlib import Path
 from autobs.core.protocol import COPY_TAG
 from autobs.probe.server import libraries
 from autobs.probe.training.later import intervals
+
+_CUTS = r"\.(stem|name|with_suffix|removesuffix)\b|\.rsplit\(.*\[0]|\.split\(./|\.replace\(.\.\w|\[:-\d"
+_ONLY_TELLS = r"\s*(#|print\(|log\w*\.(info|debug|warning)\()"
 
 
 def derived() -> Iterator[str]:
@@ -19,11 +23,14 @@ def derived() -> Iterator[str]:
     for name, text in intervals.texts():
         if copy[0] in text and re.fullmatch(r"\w+", name):
             holders.add(name)
-        if copy[0].rpartition(".")[0] in text.replace(copy[0], ""):
+        # A text with spaces is a message or a command line.
+        if copy[0].rpartition(".")[0] in text and not (re.search(r"\s", text) or os.path.isfile(text)):
             yield text[:200]
     holder = rf"\b({'|'.join(holders)})\b"
-    naming = rf"{holder}\W{{0,3}}\.(stem|with_suffix)\b|splitext\(.*{holder}.*\)\[0]|{holder}\S*\.replace\(.\.\w+"
+    naming = rf"{holder}\W{{0,3}}({_CUTS})|basename\(.*{holder}|splitext\(.*{holder}.*\)\[0]"
     for path in libraries.user_files() if holders else ():
         with contextlib.suppress(OSError):
             lines = Path(path).read_text(errors="replace").splitlines()
-            yield from (line.strip()[:200] for line in lines if re.search(naming, line))
+            yield from (
+                line.strip()[:200] for line in lines if re.search(naming, line) and not re.match(_ONLY_TELLS, line)
+            )
