@@ -61,6 +61,13 @@ def project(tmp_path):
 
 
 @pytest.fixture
+def plain(project):
+    """A project whose launches have no goal, as a new user's."""
+    del project.env["AUTOBS_GOAL"]
+    return project
+
+
+@pytest.fixture
 def library(project):
     """Installs `shelf` among the user's site packages. It counts its imports in a kept folder."""
     scheme = {"userbase": str(project.home / ".local")}

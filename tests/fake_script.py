@@ -84,6 +84,7 @@ class FakeScript:
 
     # The run ends at the first of these. Like the numbers above, each is a setting's name or a constant.
     epochs: object = None
+    has_range: bool = False  # Whether a `range` in its source counts the epochs.
     budget: object = None
     budget_counts_batches: bool = False
     warm_up_steps: str | None = None
@@ -91,7 +92,7 @@ class FakeScript:
     trials: list = field(default_factory=list)  # Each trial's arguments, what it trained with, and whether it fit.
 
     def plan(self, pinned=None, guess=None, progress=None, **options):
-        options = Options(**options)
+        options = Options(**{"goal": "largest"} | options)  # Pass None for the default goal.
         goal = goal_for(options, pinned)
         task = Task(self.typed, options, self.world, goal.keeps_global_batch, guess, goal.balances)
         with TrialLog(options, goal, progress or Progress()) as log:
@@ -168,7 +169,10 @@ class FakeScript:
             if batches < config.steps * run.accum:
                 return {"steps": batches // run.accum, "timeline": Timeline(batches, has_ended=True, **seen)}
         epochs = self.number(self.epochs, candidate) or math.inf
-        affordable = config.counting_seconds * max(self.steps_in_a_moment, 0.5)
+        affordable = min(config.counting_seconds * max(self.steps_in_a_moment, 0.5), config.most_epochs)
+        seen["is_counting"] = config.is_short_run and config.counting_seconds > 0
+        if self.has_range and epochs <= 2000 and (affordable or not config.is_short_run):
+            seen["epochs_in_range"] = epochs
         seen |= {"epochs": min(epochs, int(affordable) + 1), "ran_all_steps": config.is_short_run}
         seen |= dict.fromkeys(("has_ended", "ended_with_epoch"), epochs <= affordable)
         return {"timeline": Timeline(**seen)} | ({"steps": config.steps} if config.is_short_run else {})
@@ -208,7 +212,7 @@ class FakeScript:
             seen["loader"] = Loader(run.size, self.samples, batches * run.size, False, batches)
         if run.size > self.room:
             return seen | {"failure": Failure(self.cause, "out of memory")}
-        steps = self.steps(run.accum, batches, 3 + (min(self.steps_in_a_moment, 61) if config.watches else 0))
+        steps = self.steps(run.accum, batches, min(self.watched(config), 64) if config.watches else 3)
         accum = counting.count(steps)
         seen |= {
             "steps": len(steps),
@@ -217,7 +221,7 @@ class FakeScript:
             "batch_seconds": self.seconds(run.size),
             "grad_accum": accum.batches,
             "accum_is_sure": accum.is_sure,
-            "groups": self.groups(candidate, run, steps=3 + self.steps_in_a_moment),
+            "groups": self.groups(candidate, run, steps=self.watched(config)),
             "data_keys": tuple(str(rank // self.model_parallel) for rank in range(self.world)),
         }
         if config.climb and self.climb != "impossible" and not (self.token_budget or self.second_batch):
@@ -230,6 +234,10 @@ class FakeScript:
             if values[self.eval_batch] > self.eval_room:
                 return seen | {"stage": Stage.EVALUATING, "failure": Failure(Cause.MEMORY, "out of memory")}
         return seen
+
+    def watched(self, config):
+        """The steps that a trial takes of a long warm-up."""
+        return 64 if config.watches_by_steps else 3 + self.steps_in_a_moment
 
     def memory(self, size):
         load = self.resting + (1 - self.resting) * size / self.room

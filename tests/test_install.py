@@ -27,7 +27,7 @@ def test_the_wheel_runs_outside_the_checkout(project, tmp_path):
     assert done.runs[0]["size"] == 32
 
 
-def test_the_demo_grows_the_batch_and_learns(project):
-    done = project.run(REPOSITORY / "scripts/demo")
-    assert int(re.search(r"32 -> (\d+) on each device, limited by memory", done.err)[1]) > 32
-    assert float(re.findall(r"accuracy ([\d.]+)%", done.out)[-1]) > 90
+def test_the_demo_grows_the_batch_and_learns(plain):
+    done = plain.run(REPOSITORY / "scripts/demo")
+    assert "8 -> 32 on each device, limited by the run's length" in done.err
+    assert float(re.findall(r"accuracy ([\d.]+)%", done.out)[-1]) > 98  # The script alone ends near 99%.

@@ -41,7 +41,8 @@ def ask(*command: object, gpus: int = 1, cache: str = "") -> Answer:
 
 
 def autobs(workload: str, *args: object, gpus: int = 1, cache: str = "") -> Answer:
-    return ask("-m", "autobs", HERE / f"{workload}.py", "--dry-run", "--json", "--", *args, gpus=gpus, cache=cache)
+    options = ("--goal=largest", "--dry-run", "--json")
+    return ask("-m", "autobs", HERE / f"{workload}.py", *options, "--", *args, gpus=gpus, cache=cache)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ def host_bytes(launcher: psutil.Process) -> int:
 def measure(ranks: int, samples: int) -> None:
     options = [f"--nproc={ranks}", "--no-cache", "--json", "--", f"--samples={samples}"]
     start, peak = time.perf_counter(), 0
-    command = [sys.executable, "-m", "autobs", Path(__file__).with_name("bert.py"), *options]
+    command = [sys.executable, "-m", "autobs", "--goal=largest", Path(__file__).with_name("bert.py"), *options]
     launcher = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     while launcher.poll() is None:
         peak = max(peak, host_bytes(launcher))

@@ -44,16 +44,16 @@ def accuracy(model: nn.Module, loader: DataLoader, device: torch.device) -> floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=5)
     args = parser.parse_args()
 
     on_cards = torch.cuda.is_available()
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_cards else "cpu")
     dist.init_process_group("nccl" if on_cards else "gloo")
     torch.manual_seed(0)
-    train, test = make_datasets()
+    train, test = make_datasets(side=16)
     sampler = DistributedSampler(train)
     loader = DataLoader(train, args.batch_size, sampler=sampler)
     model = nn.parallel.DistributedDataParallel(make_model().to(device))

@@ -6,9 +6,13 @@ from pathlib import Path
 import torch
 
 
+def modules() -> list[str]:
+    return [path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
+
+
 def texts() -> tuple[str, str]:
-    modules = [path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
-    return "".join(text for index, text in enumerate(modules) if index % 10), "".join(modules[::10])
+    sources = modules()
+    return "".join(text for index, text in enumerate(sources) if index % 10), "".join(sources[::10])
 
 
 def windows(text: str, length: int, count: int) -> torch.Tensor:

@@ -29,10 +29,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Way:
-    """One way to run a task. With no `options`, plain Python runs it."""
+    """One way to run a task. With `options` of None, plain Python runs it."""
 
     name: str
-    options: str = ""
+    options: str | None = None
     growth: int | None = None
     args: str = ""
 
@@ -43,33 +43,40 @@ FINETUNE = (
 )
 TASKS = (
     Task("characters, AdamW", "characters.py", 32, (4, 8, 16, 32)),
-    Task("characters, SGD", "characters.py --sgd --lr 0.1", 32, (2, 4, 8, 16)),
+    Task("characters, SGD", "characters.py --sgd --lr 0.1", 32, (2, 4, 5, 6, 8, 16)),
     Task("characters, short", "characters.py --samples 65536", 32, (2, 4, 8)),
-    Task("transformer", "transformer.py", 4, (4, 8, 16)),
-    Task("transformer, long", "transformer.py --batch-size 8 --max-iters 32000 --warmup-iters 1000", 8, (8,)),
+    Task("transformer", "transformer.py", 4, (4, 5, 6, 8, 16)),
+    Task("transformer, long", "transformer.py --batch-size 8 --max-iters 32000 --warmup-iters 1000", 8, ()),
+    Task(
+        "transformer, 100,000 steps",
+        "transformer.py --max-iters 100000 --warmup-iters 2500 --eval-interval 25000",
+        4,
+        (),
+    ),
     Task("convnet", "convnet.py", 8, (4, 16)),
     Task("distilgpt2", FINETUNE, 4, (4,)),
+    Task("MiniLM, LoRA", "lora.py", 2, (2,)),
 )
-OWN, BALANCED = Way("as written"), Way("`balanced`", "--goal balanced")
+OWN, PLAIN = Way("as written"), Way("no option", "")
+PINNED = "--goal balanced"  # With a pinned size, this still moves the schedule.
 
 
 def ways(task: Task) -> Iterator[Way]:
-    yield from (OWN, BALANCED)
-    yield from (Way(f"{growth} times", BALANCED.options, growth) for growth in task.growths)
+    yield from (OWN, PLAIN)
+    yield from (Way(f"{growth} times", PINNED, growth) for growth in task.growths)
     if task in TASKS[:2]:
-        yield from (
-            Way(f"8 times, `{rule}`", f"{BALANCED.options} --lr-scaling {rule}", 8) for rule in ("linear", "none")
-        )
+        yield from (Way(f"8 times, `{rule}`", f"{PINNED} --lr-scaling {rule}", 8) for rule in ("linear", "none"))
     if task is TASKS[0]:
-        yield Way("8 times, β2⁸", BALANCED.options, 8, f"--beta2 {0.999**8:.6f}")
-        yield Way("8 times, weight decay times √8", BALANCED.options, 8, f"--weight-decay {0.01 * 8**0.5:.6f}")
+        yield Way("8 times, β2⁸", PINNED, 8, f"--beta2 {0.999**8:.6f}")
+        yield Way("8 times, weight decay times √8", PINNED, 8, f"--weight-decay {0.01 * 8**0.5:.6f}")
 
 
 def train(task: Task, way: Way, seed: int) -> Result:
     script, *args = f"{task.command} {way.args} --seed {seed}".split()
-    starter = [LAUNCH, "--no-cache", *way.options.split()] if way.options else [sys.executable]
+    starter = [LAUNCH, *way.options.split()] if way.options is not None else [sys.executable]
     with tempfile.TemporaryDirectory() as folder:
         variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "XDG_STATE_HOME": folder}
+        variables["AUTOBS_NO_CACHE"] = "1"
         if way.growth:
             variables["ADAPTIVE_BS_FOR_DIST"] = str(task.size * way.growth)
         command = [*starter, Path(__file__).resolve().with_name(script), *args]

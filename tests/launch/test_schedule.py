@@ -62,7 +62,7 @@ def test_all_that_is_counted_in_steps_moves_and_nothing_else(project):
 
 
 @slow
-def test_the_default_goal_says_what_its_plan_costs_and_its_line_works(project):
+def test_the_largest_goal_says_what_its_plan_costs_and_its_line_works(project):
     project.write("train.py", RECIPE)
     done = project.launch("train.py", "--max-batch-size", 256, "--json", "--report", "report.html")
     plan = json.loads(done.out)
@@ -73,7 +73,7 @@ def test_the_default_goal_says_what_its_plan_costs_and_its_line_works(project):
     assert "128,000 -&gt; 4,096,000" in (project.root / "report.html").read_text()
 
     plan = json.loads(project.run(LAUNCH, *shlex.split(warning.partition("autobs-launch")[2])).out)
-    assert (plan["batch_size"], lengths(plan), plan["warnings"]) == (32, (16000, 4000), [])
+    assert (plan["batch_size"], lengths(plan), plan["warnings"]) == (40, (16000, 3200), [])
     assert re.search(r"the run should take .+ instead of", "".join(plan["notes"]))
 
 
@@ -124,7 +124,8 @@ def test_balanced_keeps_the_samples_on_two_ranks(project):
 
 @slow
 def test_epochs_too_slow_to_count_are_proven_by_their_setting(project):
-    project.toy(epoch_end="time.sleep(1)", step="time.sleep(0.005)", top="import time")
+    script = project.toy(epoch_end="time.sleep(1)", top="import time")
+    script.write_text(script.read_text().replace("in range(args.epochs)", "in [0] * args.epochs"))
     call = ("train.py", "--max-batch-size", 16, "--", "--epochs", 90)
     assert project.plan(*call)["length_basis"] == "--epochs=90, by its name alone"
     plan = project.plan(*call, env={"AUTOBS_GOAL": "balanced"})

@@ -45,6 +45,7 @@ def test_a_settings_file_opens_whole():
     ("words", "requeued", "resumed"),
     [
         ("/dev/null --nproc 2", "d72c174f7184f53ec1e12c0da95bc8ab", "41d57147ac1b9f4e580bff2d71942300"),
+        ("/dev/null --nproc 2 --goal largest", "d72c174f7184f53ec1e12c0da95bc8ab", "41d57147ac1b9f4e580bff2d71942300"),
         (
             "-m this --nproc 2 --goal fastest --lr-scaling linear --lr-arg lr --max-batch-size 32 --trial-timeout 9 "
             "--explain -- --epochs 3",
@@ -52,7 +53,7 @@ def test_a_settings_file_opens_whole():
             "a62747984a152b980f24e4f7f95ac7dc",
         ),
     ],
-    ids=["a script", "a module with options"],
+    ids=["a script", "the old default goal", "a module with options"],
 )
 def test_a_requeued_or_resumed_job_finds_its_plan(words, requeued, resumed, tmp_path, monkeypatch):
     slurm = {"JOB_ID": "77", "CLUSTER_NAME": "c", "ARRAY_TASK_ID": "3", "RESTART_COUNT": "1"}

@@ -7,7 +7,6 @@ import random
 import pytest
 
 from autobs.core.errors import LaunchError
-from autobs.planning.diagnostics.cost import LEAST_STEPS, MOST_GROWTH
 from autobs.planning.options import Options
 from autobs.planning.plan import Plan
 from autobs.planning.retry import halved, is_consistent
@@ -27,8 +26,8 @@ def accumulating(steps, **more):
 @pytest.mark.parametrize(
     ("habits", "args", "limit"),
     [
-        (BUDGET, "--batch-size=32 --lr=0.02 --max-steps=8000", "a growth of 4 times"),
-        (BUDGET | {"saturates_at": 16}, "--batch-size=16 --lr=0.014142136 --max-steps=16000", "speed"),
+        (BUDGET, "--batch-size=64 --lr=0.028284271 --max-steps=4000", "the run's length: 32,000 steps bear"),
+        (BUDGET | {"saturates_at": 8}, "--batch-size=64 --lr=0.028284271 --max-steps=4000", "the run's length"),
         (BUDGET | {"room": 20}, "--batch-size=16 --lr=0.014142136 --max-steps=16000", "memory"),
         (BUDGET | {"room": 2}, "--batch-size=2 --lr=0.005 --max-steps=128000", "memory"),
         (BUDGET | {"lr": 0.5}, "", "a learning rate that cannot be scaled"),
@@ -38,7 +37,7 @@ def accumulating(steps, **more):
         (accumulating(6) | {"budget": 32_000}, "--batch-size=48 --accum=1", "the run's length, which no trial"),
         (accumulating(6) | {"epochs": 50, "room": 30}, "--batch-size=24 --accum=2", "memory"),
         (accumulating(1) | {"epochs": 9, "room": 3}, "--batch-size=2 --accum=4", "memory"),
-        (accumulating(2) | {"epochs": 2}, "--batch-size=64 --lr=0.02 --accum=1", "a growth of 4 times"),
+        (accumulating(2) | {"epochs": 2}, "--batch-size=64 --lr=0.02 --accum=1", "the run's length"),
         ({"fixed_total": 96, "epochs": 9}, "--batch-size=96", "the global batch"),
     ],
 )
@@ -49,8 +48,8 @@ def test_what_balanced_chooses(habits, args, limit):
 
 
 def test_the_users_number_stands_in_for_the_length():
-    slow = FakeScript(**ROOMY, epochs=90).plan(goal="balanced", default_total_steps=900_000)
-    assert (slow.batch_size, slow.total_steps) == (32, 225_000)
+    slow = FakeScript(**ROOMY, epochs=300).plan(goal="balanced", default_total_steps=3_000_000)
+    assert (slow.batch_size, slow.total_steps) == (256, 93_900)
     fixed = FakeScript(**ROOMY, budget=900_000).plan(goal="balanced", default_total_steps=900_000)
     assert (fixed.batch_size, fixed.total_steps, fixed.limited_by) == (8, 900_000, "a step budget that cannot be moved")
 
@@ -140,7 +139,7 @@ def test_balanced_keeps_its_bounds():
     assert len(grown) > 0.15 * len(cases)
     for seed, script, _, plan in grown:
         growth = plan.global_batch_size / plan.default_global_batch_size
-        assert growth <= MOST_GROWTH and script.length(plan.candidate)[0] >= LEAST_STEPS, seed
+        assert growth <= (script.length(None)[0] / 500) ** 0.5, seed
         assert script.training(plan.candidate).lrs[0] == pytest.approx(0.01 * growth**0.5), seed
         if script.warm_up_steps:
             assert script.number(script.warm_up_steps, plan.candidate) == round(480 / growth), seed

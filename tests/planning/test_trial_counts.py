@@ -48,9 +48,10 @@ def test_balanced_takes_at_most_four_trials(accum, length):
     settings = (
         SETTINGS | {"--grad-accum": accum} | ({"--max-steps": 90_000} if "budget" in length else {"--epochs": 30})
     )
-    script = FakeScript(settings, accum="--grad-accum", room=1000, saturates_at=512, climb="works", **length)
+    script = FakeScript(settings, accum="--grad-accum", room=2000, climb="works", **length)
     plan = script.plan(goal="balanced")
-    assert (plan.batch_size, plan.grad_accum) == (8 * accum * 4, 1)
+    growth = int((script.length(None)[0] / 500) ** 0.5)
+    assert (plan.batch_size, plan.grad_accum) == (8 * accum * growth, 1)
     assert len(plan.trials) <= 4
 
 

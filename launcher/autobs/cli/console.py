@@ -99,7 +99,8 @@ class Console(Progress):
     def plan(self, plan: Plan, is_retry: bool = False) -> None:
         if self._terminal and self._trials:
             self._line()
-        for label, value in summary.rows(plan):
+        unchanged = summary.unchanged(plan)
+        for label, value in [("no change", unchanged)] if unchanged else summary.rows(plan):
             self._labelled(label, "bold", value, indent=16)
         for note in plan.notes:
             self.note(note)

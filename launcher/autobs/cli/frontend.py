@@ -10,8 +10,9 @@ from autobs.cli.command_line import CommandLine
 from autobs.cli.console import Console
 from autobs.core.errors import UsageError, explaining_os_errors
 from autobs.launch.backends import backend_for
-from autobs.launch.job import Invocation
+from autobs.launch.job import Invocation, pinned_size
 from autobs.launch.system import files
+from autobs.planning.goals import goal_for
 from autobs.planning.plan import Plan
 from autobs.planning.trial import Trial
 
@@ -46,8 +47,9 @@ def agree_on_plan(
     os.getcwd()  # This fails in a deleted folder, where every later message would mislead.
     line = command_line.parse(words, reserved)
     gathered = settings.gather(line.options)
-    backend, balanced_line = backend_for(line.script, line.torchrun), command_line.with_goal(line, "balanced")
-    invocation = Invocation(line.script, line.args, gathered.options, backend, balanced_line=balanced_line)
+    backend, balances = backend_for(line.script, line.torchrun), goal_for(gathered.options, pinned_size()).balances
+    other_goal_line = command_line.with_goal(line, "largest" if balances else "balanced")
+    invocation = Invocation(line.script, line.args, gathered.options, backend, other_goal_line=other_goal_line)
     frontend = _Frontend(line, gathered, is_quiet=not (is_verbose or gathered.options.explain))
     try:
         ownership.check_files(line, gathered.options.plan)

@@ -19,7 +19,8 @@ Usage:
 Examples:
   {PROGRAM} train.py --nproc 8 -- --epochs 90
   {PROGRAM} train.py --dry-run --report search.html
-  {PROGRAM} --goal balanced accelerate launch train.py
+  {PROGRAM} train.py --goal largest
+  {PROGRAM} accelerate launch train.py
   {PROGRAM} finetune.py --global-batch-size 256
   srun {PROGRAM} train.py
 """

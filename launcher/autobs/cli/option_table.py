@@ -38,7 +38,7 @@ _RULES = {rule.value: rule for rule in LrScaling}
 GROUPS = {
     "What to search for": {
         "--goal": Option(
-            "GOAL", one_of({name: name for name in GOALS}), f"One of {', '.join(GOALS)}. Default: largest.",
+            "GOAL", one_of({name: name for name in GOALS}), f"One of {', '.join(GOALS)}. Default: balanced.",
             choices=tuple(GOALS)),
         "--lr-scaling": Option(
             "RULE", one_of(_RULES), "How the learning rate follows the size: sqrt (default), linear or none.",

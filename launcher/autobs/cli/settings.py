@@ -54,7 +54,7 @@ def _check_together(options: Options) -> None:
         raise UsageError(f"--min-batch-size {low} is above --max-batch-size {high}", hint)
     if high // multiple * multiple < low:
         raise UsageError(f"no size from {low} to {high} is a multiple of {multiple}", hint)
-    if options.global_batch_size and not GOALS[options.goal].takes_global_batch_size:
+    if options.global_batch_size and options.goal and not GOALS[options.goal].takes_global_batch_size:
         raise UsageError(f"--global-batch-size does not go with --goal {options.goal}", "drop one of them")
 
 

@@ -44,6 +44,14 @@ def rows(plan: Plan) -> list[tuple[str, str]]:
     return [(label, table[label]) for label in shown if table[label]]
 
 
+def unchanged(plan: Plan) -> str | None:
+    """The whole summary of a balanced plan that leaves the script as it is."""
+    is_same = (plan.batch_size, plan.grad_accum) == (plan.default_batch_size, plan.default_grad_accum)
+    if plan.is_inference or not (plan.scales_schedule and is_same) or any(edit.is_a_change for edit in plan.edits):
+        return None
+    return f"batch size {plan.batch_size}, limited by {plan.limited_by}"
+
+
 def command(plan: Plan) -> str:
     return " ".join((*(f"{name}={value}" for name, value in plan.env.items()), shlex.join(plan.command)))
 

@@ -15,10 +15,12 @@ FILES_FOLDER = "files"
 WRITTEN_FOLDER = "new"  # Inside FILES_FOLDER: what the trial wrote, under its absolute path.
 MOUNTED_FOLDER = "mounted"  # The same, for the writes that overlayfs took.
 TEMP_FOLDER = "tmp"
-HELD_FILE = "held"  # A line for each write to a server that was held back, with its host.
+HELD_FILE = "held"  # A line for each write to a server that was held back: HOST/PATH.
 STRAYS_FILE = "strays"  # A line for each name that the script has derived from that of a config's edited copy.
 
 COPY_TAG = ".autobs-"  # The name of an edited copy has this before its suffix.
+
+MOST_COUNTED_EPOCHS = 256
 
 STACK_SIGNAL = signal.SIGURG  # It makes a rank dump its stack. Scripts have no other use for this signal.
 
@@ -116,6 +118,9 @@ class TrialConfig:
     is_patient: bool = False  # Whether silence after its steps lasts until the timeout, to tell a hang from slow work.
     margin_share: float = 1.0
     counting_seconds: float = 0  # How long to go on ending epochs early, to count them.
+    most_epochs: int = MOST_COUNTED_EPOCHS
+    steps_in_an_epoch: int = 1  # While they are counted.
+    watches_by_steps: bool = False  # Whether what it sees of the first steps must not depend on their speed.
     is_short_run: bool = False  # Whether it only takes `steps` ordinary steps, to see the events of the schedule.
     climb: ClimbConfig | None = None
 
@@ -252,6 +257,7 @@ class Timeline:
 
     batches: int = 0
     epochs: int = 1  # Those that have begun, however early the trial ended them.
+    epochs_in_range: int | None = None  # All of them, if the outermost loop is a `range` that counts them.
     is_counting: bool = False  # The trial has passed, and goes on only to count the epochs.
     has_ended: bool = False
     ended_with_epoch: bool = False
@@ -330,6 +336,7 @@ class Report:
     missing_hooks: tuple[str, ...] = ()  # A warning for each measurement that a library's version rules out.
 
     imports_torch: bool = False
+    trains_adapters: bool = False
     is_inference: bool = False  # The script never trains, so its forward passes stand for steps.
     has_process_group: bool = False
     rank: int = 0

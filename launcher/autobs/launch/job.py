@@ -30,7 +30,7 @@ class Invocation:
     args: tuple[str, ...]
     options: Options
     backend: Backend
-    balanced_line: str = field(default="", kw_only=True)  # The same command line with --goal balanced.
+    other_goal_line: str = field(default="", kw_only=True)  # The command line with --goal largest or balanced.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Job(Invocation):
             goal.keeps_global_batch,
             guess,
             goal.balances,
-            self.balanced_line,
+            self.other_goal_line,
             files.read_all(self.args).settings,
             functools.partial(copies.lines_to_edit, self.args),
         )
@@ -102,11 +102,11 @@ class Job(Invocation):
 def find_job(invocation: Invocation, count_gpus: Callable[[Job], int]) -> Job:
     """`count_gpus` asks torch, which is slow. It gets the likeliest job, so that the imports are not wasted."""
     cluster, options = find_cluster(), invocation.options
-    topology, pinned_size = invocation.backend.topology(cluster), _pinned_size()
+    topology, pinned = invocation.backend.topology(cluster), pinned_size()
     fill_templates(invocation.args, options)  # This fails now if a template has no default.
 
     def job_with(nproc: int) -> Job:
-        return Job(**vars(invocation), cluster=cluster, topology=topology, nproc=nproc, pinned_size=pinned_size)
+        return Job(**vars(invocation), cluster=cluster, topology=topology, nproc=nproc, pinned_size=pinned)
 
     ranks = 1 if isinstance(invocation.backend, Command) else options.nproc or cluster.gpus
     if ranks == "cpu":
@@ -120,7 +120,7 @@ def environment_for(plan: Plan) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in variables.ALL} | plan.env
 
 
-def _pinned_size() -> int | None:
+def pinned_size() -> int | None:
     try:
         size = variables.read(variables.BATCH_SIZE, int)
     except ValueError as problem:

@@ -1,75 +1,123 @@
-"""The goal `balanced`: the fastest run that should train as well as the user's own.
+"""The goal `balanced`: the largest size whose run should train as well as the user's own.
 
 It first holds the global batch, and fills the memory by lowering the accumulation. Only then does the global batch
-grow, as far as that is faster and leaves the run enough steps. docs/scaling.md has the study behind the bounds.
+grow, by a whole factor that the run's length allows. No timing takes part in that.
 """
 
+import math
 from dataclasses import replace
 
 from autobs.core.scaling import LrScaling, divisors
+from autobs.core.units import count
 from autobs.planning.candidate import Candidate
-from autobs.planning.diagnostics import cost
+from autobs.planning.diagnostics import cost, room
 from autobs.planning.knobs.learning_rate import LrState
+from autobs.planning.script.lr_series import starts_alike
 from autobs.planning.search import proof, strategies
 from autobs.planning.search.space import Bound, Space
 from autobs.planning.search.steps import Done, Limit, Try
 
 _SAMPLE_TOLERANCE = 0.01
 _OTHER_SAMPLES = "the number of samples, which a larger batch would change"
+_UNFILLED = "the script's batches, which do not grow in proportion to the size"
 _MOST_OF_A_WARM_UP = 0.1  # The share of the run that a warm-up may take, if no setting moves it.
 
 
 def step(space: Space) -> Try | Done:
-    script = space.script
-    if script.evidence.is_inference:  # No batch size changes its results.
-        return strategies.fastest(space)
-    if space.total:  # The script fixes its global batch, so only its microbatch can change.
-        return _with_gain(strategies.largest(space))
-    held = strategies.largest(_holding(space))
-    if not (numbers := _without_accumulation(space, held)):
-        return _with_gain(held)
-    if experiment := proof.schedule_experiment(space, numbers, is_needed=True):
-        return experiment
-    if obstacle := _obstacle(space):
-        limit, remedy = obstacle
-        return _staying(held, limit, notes=(f"the global batch is held; {remedy}",))
+    if space.script.evidence.is_inference:  # No batch size changes its results.
+        return strategies.largest(space)
+    found = _hold(space)
+    if isinstance(found, Done) and (fault := _fault_of_holding(space, found.candidate)):
+        found = _up_to(space, Bound(max(space.script.batch.default, space.task.options.least_bound), fault))
+    elif not space.total and (numbers := _without_accumulation(space, found)):
+        found = _grow(space, found, numbers)
+    return found if isinstance(found, Try) else _explained(found)
 
-    start, bound = numbers.batch_size, _most_growth(space)
-    sizes = tuple(
-        size for size in range(start, bound.size + 1, start) if size == start or _keeps_the_samples(space, size)
-    )
-    if len(sizes) < 2:
-        limit = bound.name if bound.size < 2 * start else _OTHER_SAMPLES
-        return _staying(held, limit)
-    if sizes[-1] + start <= bound.size:
-        bound = Bound(sizes[-1], _OTHER_SAMPLES)
-    return _with_gain(strategies.fastest(Space(script, lambda _: (bound,), sizes), start))
+
+def _hold(space: Space) -> Try | Done:
+    """The largest size that keeps the global batch."""
+    script = space.script
+    if space.total:  # The script fixes its global batch itself.
+        return strategies.exactly_largest(space)
+    if script.length.fixed_batches:
+        return _up_to(space, Bound(script.batch.default, "a budget of batches that no setting holds"))
+    return _up_to(space, Bound(max(space.full_size, space.task.options.least_bound), "the global batch"))
+
+
+def _up_to(space: Space, bound: Bound) -> Try | Done:
+    """Accumulation makes up for the size. If it cannot be set, a smaller size has to do."""
+    exact = Space(space.script, lambda _: (bound,), divisors(space.full_size))
+    is_exact = space.script.accumulation.is_adjustable and exact.sizes.above(0)
+    return strategies.exactly_largest(exact if is_exact else replace(exact, only=None))
+
+
+def _fault_of_holding(space: Space, numbers: Candidate) -> str:
+    """Why a larger size with less accumulation would not train as the script's own does."""
+    script = space.script
+    if numbers.batch_size <= max(script.batch.default, space.task.options.least_bound):
+        return ""
+    if script.growths:
+        return _UNFILLED
+    own, held = script.evidence.first, proof.trial_of(script, numbers)
+    if held and not all(map(starts_alike, own.groups, held.report.groups)):
+        return "the script's learning rate, which would change with the size alone"
+    return ""
 
 
 def _without_accumulation(space: Space, held: Try | Done) -> Candidate | None:
-    """The numbers that hold the global batch in one batch, if they fit. The climb may show that without a trial."""
-    numbers = held.candidate
-    if not numbers or numbers.batch_size < space.full_size:
+    """The numbers from which the global batch may grow. The climb may show without a trial that they fit."""
+    script, numbers = space.script, held.candidate
+    if not numbers:
         return None
-    if isinstance(held, Done):
-        return numbers
+    if isinstance(held, Done):  # A smaller size that only the user's bounds chose may still grow.
+        return numbers if numbers.batch_size >= space.full_size or space.full_size not in held.space.sizes else None
     has_room = any(each.fits and each.size > numbers.batch_size for each in space.climbed)
-    is_plain = not numbers.tests and all(trial.fits for _, trial in space.script.tried)
+    is_plain = not (numbers.tests or script.lr.has_own_rule or script.growths) and all(t.fits for _, t in script.tried)
     return numbers if has_room and is_plain and numbers.batch_size == space.full_size else None
 
 
-def _staying(held: Try | Done, limit: str, notes: tuple[str, ...] = ()) -> Try | Done:
-    return held if isinstance(held, Try) else _with_gain(replace(held, limit=Limit(limit), notes=notes))
+def _grow(space: Space, held: Try | Done, numbers: Candidate) -> Try | Done:
+    if not _multiples(space, space.sizes.high):
+        return _staying(held, space.tightest.name) if space.sizes.high < 2 * space.full_size else held
+    if not _is_too_short(space):
+        if not _adapters(space) and (experiment := proof.schedule_experiment(space, numbers, is_needed=True)):
+            return experiment
+        if obstacle := _adapters(space) or _obstacle(space):
+            return _staying(held, *obstacle)
+
+    bound = _most_growth(space)
+    allowed = _multiples(space, bound.size)
+    larger = [size for size in allowed if size > numbers.batch_size and _keeps_the_samples(space, size)]
+    if allowed and max(allowed) > max(larger, default=numbers.batch_size):
+        bound = Bound(max(larger, default=numbers.batch_size), _OTHER_SAMPLES)
+    if not larger:
+        return _staying(held, bound.name)
+    grown = strategies.exactly_largest(Space(space.script, lambda _: (bound,), (numbers.batch_size, *larger)))
+    if isinstance(grown, Done) and (doubt := _doubt_of_the_lr(space, grown.candidate)):
+        return _staying(held, "a learning rate that may not follow the batch", doubt)
+    return grown
 
 
-def _holding(space: Space) -> Space:
-    """The sizes that keep the global batch. If the accumulation cannot be set, a smaller size has to do."""
-    full, options = space.full_size, space.task.options
-    bound = Bound(max(full, options.least_bound), "the global batch")
-    if space.script.length.fixed_batches:
-        bound = Bound(space.script.batch.default, "a budget of batches that no setting holds")
-    exact = Space(space.script, lambda _: (bound,), divisors(full))
-    return exact if space.script.accumulation.is_adjustable and exact.sizes.above(0) else replace(exact, only=None)
+def _multiples(space: Space, largest: int) -> list[int]:
+    """The sizes that grow the global batch by a whole factor. The script's intervals and checks then still divide."""
+    sizes = range(2 * space.full_size, min(largest, cost.MOST_GROWTH * space.full_size) + 1, space.full_size)
+    return [size for size in sizes if size in space.sizes or size in space.sizes.excluded]
+
+
+def _staying(held: Try | Done, limit: str, remedy: str = "") -> Try | Done:
+    if isinstance(held, Try) or held.candidate.batch_size < held.space.full_size:
+        return held
+    return replace(held, limit=Limit(limit), notes=(remedy,) if remedy else ())
+
+
+def _is_too_short(space: Space) -> bool:
+    steps = space.script.total_steps(space.script.as_written)
+    return bool(steps and cost.safe_growth(steps) < 2)
+
+
+def _adapters(space: Space) -> tuple[str, str] | None:
+    is_so = any(trial.report.trains_adapters for trial in space.script.evidence.trials)
+    return ("the global batch, which a fine-tune of adapters keeps", "") if is_so else None
 
 
 def _obstacle(space: Space) -> tuple[str, str] | None:
@@ -77,33 +125,54 @@ def _obstacle(space: Space) -> tuple[str, str] | None:
     script, options = space.script, space.task.options
     length = script.length
     if script.accumulation.rises:
-        return "the script's own global batch", "the script raises its accumulation as it runs"
+        return "the script's own global batch, which it raises as it runs", ""
+    if script.growths and space.full_size > script.batch.default:
+        return _UNFILLED, ""
     if script.batch.problem:
-        return "the size's setting, which is unknown", "name the batch size's setting with --batch-arg NAME"
-    if length.fixed_steps:
-        remedy = "no setting changes the number of steps, so make it an option of the script to allow more"
-        return "a step budget that cannot be moved", remedy
+        return "the size's setting, which is unknown", "to allow more, name it with --batch-arg NAME"
+    if length.fixed_steps or length.fixed_batches:
+        return "a step budget that cannot be moved", "to allow more, make the number of steps an option of the script"
     if not (length.is_proven and script.total_steps(script.as_written)):
         remedy = "to allow more, make the number of steps an option of the script, or give --default-total-steps N"
-        return "the run's length, which no trial showed", remedy + (
-            "" if script.epoch_samples else " and --dataset-size N"
-        )
-    if script.lr.state is LrState.STUCK and options.lr_scaling is not LrScaling.NONE:
+        return "the run's length, which no trial showed", remedy + " and --dataset-size N" * (not script.epoch_samples)
+    if (script.lr.state is LrState.STUCK or script.lr.has_unscaled_groups) and options.lr_scaling is not LrScaling.NONE:
         return "a learning rate that cannot be scaled", "to allow more, name its setting with --lr-arg NAME"
     if cost.curve_of(script) is cost.Curve.OTHER:
-        remedy = "the learning rate follows the steps in a way that no setting moves; derive its lengths from the run's"
+        remedy = "to allow more, derive the lengths of the learning rate's schedule from that of the run"
         return "a schedule that cannot be moved", remedy
     return None
 
 
+def _doubt_of_the_lr(space: Space, numbers: Candidate) -> str:
+    """Only the trials of a larger size can raise one. It says what would settle it."""
+    lr = space.script.lr
+    if space.task.options.lr_scaling is LrScaling.NONE or math.isclose(space.script.step_growth(numbers), 1):
+        return ""
+    if lr.is_in_doubt:
+        return (
+            "no trial saw the end of the warm-up; if the script scales its learning rate itself, pass --lr-scaling none"
+        )
+    is_left = lr.has_own_rule and lr.expected(numbers) in (None, lr.default)
+    is_unproven = (
+        lr.state is LrState.UNPROVEN or lr.unconfirmed or (lr.reads_variable and not (numbers.lr or lr.settings))
+    )
+    if is_left or (is_unproven and not space.task.options.lr_arg):
+        return "to allow more, name the learning rate's setting with --lr-arg NAME, or pass --lr-scaling none"
+    return ""
+
+
 def _most_growth(space: Space) -> Bound:
-    script, least = space.script, cost.LEAST_STEPS
+    script = space.script
+    steps = script.total_steps(script.as_written) or 0
+    growth = cost.safe_growth(steps)
     if cost.curve_of(script) is cost.Curve.FIXED_WARM_UP:
-        least = max(least, round(cost.warm_up_steps(script) / _MOST_OF_A_WARM_UP))
-    by_steps = max((script.total_steps(script.as_written) or 0) // least, 1)
-    if by_steps < cost.MOST_GROWTH:
-        return Bound(space.full_size * by_steps, f"the run's length: a larger batch would leave under {least:,} steps")
-    return Bound(space.full_size * cost.MOST_GROWTH, f"a growth of {cost.MOST_GROWTH} times")
+        most = max(int(steps * _MOST_OF_A_WARM_UP / cost.warm_up_steps(script)), 1)
+        if most < growth:
+            return Bound(space.full_size * most, "a warm-up that cannot be moved, and would take too much of the run")
+    bears = f"bear a global batch {growth} times as large" if growth > 1 else "are too few for a larger global batch"
+    return Bound(
+        space.full_size * growth, f"the run's length: {count(steps, 'step')} {bears if steps > 1 else 'in all'}"
+    )
 
 
 def _keeps_the_samples(space: Space, size: int) -> bool:
@@ -113,7 +182,28 @@ def _keeps_the_samples(space: Space, size: int) -> bool:
     return bool(then and now and abs(now / then - 1) <= _SAMPLE_TOLERANCE)
 
 
-def _with_gain(step: Try | Done) -> Try | Done:
-    if isinstance(step, Done) and (gain := cost.gain(step)):
-        return replace(step, notes=(gain, *step.notes))
-    return step
+def _explained(done: Done) -> Done:
+    """Adds the gain in time, what else would have fitted, and any change of the global batch that was forced."""
+    script, numbers = done.space.script, done.candidate
+    growth, steps, warnings = script.step_growth(numbers), script.total_steps(script.as_written), done.warnings
+    is_chosen = (
+        growth > 1 and not (_adapters(done.space) or _obstacle(done.space)) and growth <= cost.safe_growth(steps or 0)
+    )
+    if not (math.isclose(growth, 1) or is_chosen or done.space.total):
+        own = script.batch.default * (script.accumulation.steps or 1) * script.evidence.replicas
+        option = _option_against(done.space)
+        cause = f"{option} allows no size that keeps it" if option else "no size that keeps it fits"
+        warnings += (f"the global batch goes from {own:,} to {round(own * growth):,}, because {cause}",)
+        done = replace(done, limit=Limit(option)) if option and not done.limit.is_memory else done
+    return replace(done, warnings=warnings, notes=tuple(filter(None, (cost.gain(done), *done.notes, room.note(done)))))
+
+
+def _option_against(space: Space) -> str:
+    """The user's bound that rules out the script's own size."""
+    options, default = space.task.options, space.script.batch.default
+    applies = {
+        "--min-batch-size": options.min_batch_size > default,
+        "--max-batch-size": (options.max_batch_size or default) < default,
+        "--multiple-of": default % options.multiple_of != 0,
+    }
+    return next(filter(applies.get, applies), "")

@@ -9,7 +9,6 @@ from autobs.core.protocol import ClimbConfig
 from autobs.core.readers import LARGEST_BATCH
 from autobs.planning import balanced
 from autobs.planning.candidate import Candidate
-from autobs.planning.diagnostics.cost import MOST_GROWTH
 from autobs.planning.diagnostics.failures import script_failed
 from autobs.planning.options import Options
 from autobs.planning.script.facts import Script
@@ -31,7 +30,7 @@ class Goal:
     keeps_global_batch: bool = False
     takes_global_batch_size: bool = True  # Whether --global-batch-size goes with it.
     balances: bool = False  # Whether a larger size first lowers the accumulation, and the schedule always moves.
-    needs_timing: bool = False
+    needs_timing: bool = False  # Whether its trials time some steps.
     searches: bool = True  # If not, its size is given, so there is no answer to cache or to confirm on all nodes.
 
     def next(self, script: Script) -> Try | Done:
@@ -52,14 +51,10 @@ def _up_to_a_fifth_of_the_dataset(space: Space) -> Iterator[Bound]:
 
 
 GOALS = {
-    "largest": Goal(largest, climb=ClimbConfig()),
     "balanced": Goal(
-        balanced.step,
-        climb=ClimbConfig(most_growth=MOST_GROWTH, is_timed=True),
-        takes_global_batch_size=False,
-        needs_timing=True,
-        balances=True,
+        balanced.step, climb=ClimbConfig(), takes_global_batch_size=False, needs_timing=True, balances=True
     ),
+    "largest": Goal(largest, climb=ClimbConfig()),
     "fit": Goal(largest, _up_to_the_default, takes_global_batch_size=False),
     "fastest": Goal(
         fastest,
@@ -73,7 +68,8 @@ GOALS = {
 
 
 def goal_for(options: Options, pinned_size: int | None = None) -> Goal:
-    goal = GOALS[options.goal]
+    # A user who gives the size or the global batch has chosen it, and gets no other change with it.
+    goal = GOALS[options.goal or ("largest" if pinned_size or options.global_batch_size else "balanced")]
     if options.global_batch_size:
         goal = replace(goal, keeps_global_batch=True, climb=ClimbConfig(options.global_batch_size))
     if goal.climb and options.max_batch_size:

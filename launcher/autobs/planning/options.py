@@ -9,7 +9,7 @@ from autobs.core.scaling import LrScaling
 class Options:
     """One field for each option, with its default."""
 
-    goal: str = "largest"  # A name in `goals.GOALS`.
+    goal: str | None = None  # A name in `goals.GOALS`. Without one, `goals.goal_for` chooses.
     lr_scaling: LrScaling = LrScaling.SQRT
     scale_schedule: bool = False
     max_batch_size: int | None = None

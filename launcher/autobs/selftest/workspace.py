@@ -66,5 +66,7 @@ class Workspace:
         """The launch, with its plan if it came to one."""
         self._plan.unlink(missing_ok=True)
         settings = self._private / "settings.toml"
-        run = self.python("-m", "autobs", "--no-cache", "--settings", settings, "--plan", self._plan, *args)
+        run = self.python(
+            "-m", "autobs", "--goal=largest", "--no-cache", "--settings", settings, "--plan", self._plan, *args
+        )
         return run, json.loads(self._plan.read_text()) if self._plan.exists() else None

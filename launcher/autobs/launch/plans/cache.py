@@ -37,7 +37,7 @@ class LastSearch:
     """A search's decision, and what it rests on."""
 
     decision: Decision
-    balanced_line: str  # A warning may quote it, and it differs between a dry run and a launch.
+    other_goal_line: str  # A note may quote it, and it differs between a dry run and a launch.
     conditions: str  # A digest of what the launcher knows before a trial.
     files: dict[str, str]  # A stamp for each file that the script read.
     # These describe the trial that the decision passed.
@@ -65,8 +65,11 @@ def last_search(job: Job) -> LastSearch | None:
     with contextlib.suppress(ValueError, LookupError, TypeError):
         last = load(LastSearch, _read(job)["search"])
         if last.conditions == _conditions(job) and sources.stamps(last.files) == last.files:
-            warnings = tuple(text.replace(last.balanced_line, job.balanced_line) for text in last.decision.warnings)
-            return replace(last, decision=replace(last.decision, warnings=warnings))
+            warnings, notes = (
+                tuple(text.replace(last.other_goal_line, job.other_goal_line) for text in texts)
+                for texts in (last.decision.warnings, last.decision.notes)
+            )
+            return replace(last, decision=replace(last.decision, warnings=warnings, notes=notes))
     return None
 
 
@@ -89,7 +92,7 @@ def save_search(job: Job, done: Done, decision: Decision, log: TrialLog) -> None
         read = [*decision.sources, *(path for each in script.evidence.trials for path in each.report.files_read)]
         last = LastSearch(
             decision,
-            job.balanced_line,
+            job.other_goal_line,
             _conditions(job),
             sources.stamps([*read, *trial.report.files_read]),
             replace(config, timed_steps=0, climb=None),

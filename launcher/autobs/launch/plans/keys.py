@@ -16,7 +16,7 @@ _OPTIONS_THAT_CHANGE_NO_ANSWER = {
 
 def search_options(job: Job) -> list[tuple[str, str]]:
     """The options that the answer depends on. Only those that are set count, so a new option changes no path."""
-    chosen = vars(job.options).items() - vars(Options()).items()
+    chosen = vars(job.options).items() - vars(Options()).items() - {("goal", "largest")}  # That was the default once.
     return sorted((name, str(value)) for name, value in chosen if name not in _OPTIONS_THAT_CHANGE_NO_ANSWER)
 
 

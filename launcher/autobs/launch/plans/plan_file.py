@@ -88,7 +88,8 @@ def _difference(plan: Decision, job: Job) -> str:
     moves_total = not plan.derives_accum and plan.global_batch_size != plan.default_global_batch_size
     if job.goal.keeps_global_batch and not options.global_batch_size and moves_total:
         return f"a global batch of {plan.global_batch_size}, but the script's own is {plan.default_global_batch_size}"
-    if moves_total and job.task(None).scales_schedule and not plan.scales_schedule:
+    # A plan keeps its numbers under the default goal, since a run may have begun with them.
+    if moves_total and (options.scale_schedule or options.goal == "balanced") and not plan.scales_schedule:
         return f"a global batch of {plan.global_batch_size}, with a schedule that still belongs to the script's own"
     is_allowed = options.min_batch_size <= size <= (options.max_batch_size or size) and not size % options.multiple_of
     if not (is_allowed or job.pinned_size):

@@ -21,7 +21,10 @@ from autobs.planning.recheck import new_defaults
 from autobs.planning.script.evidence import Evidence
 from autobs.planning.trial import Trial
 
-_PIN = f"pin the size that the checkpoint was trained with:  {variables.BATCH_SIZE}=N autobs-launch ..."
+_PIN = (
+    "pin the size that the checkpoint was trained with, and name that run's goal:  "
+    f"{variables.BATCH_SIZE}=N autobs-launch --goal balanced ..."
+)
 
 
 def find(job: Job, progress: Progress) -> Stored | None:
@@ -65,6 +68,8 @@ def find_resumed(job: Job, trials: Sequence[Trial], progress: Progress) -> Store
         progress.warning(
             f"{loads}, but {defaults[0]}, so this counts as a new run; "
             f"to continue the old one, set {variables.BATCH_SIZE}={plan.batch_size}"
+            + " and pass --goal balanced"
+            * (plan.scales_schedule and job.goal.balances)
         )
         return None
     hint = f"{_PIN}\n{anew}"

@@ -36,7 +36,7 @@ def lr_rule(done: Done) -> str:
         return "left: the script fixes its global batch"
     if done.space.holds_global_batch(candidate):
         return "left: the global batch is held"
-    if candidate.batch_size == script.batch.default:
+    if candidate.batch_size == script.batch.default and math.isclose(script.step_growth(candidate), 1):
         return "unchanged"
     if script.accumulation.rises:
         return "left: the script's accumulation rises as it runs"

@@ -15,9 +15,13 @@ from autobs.planning.script.short_run import Kind
 from autobs.planning.search.steps import Done
 from autobs.planning.trial import Trial
 
-# docs/scaling.md has the measurements behind these.
-LEAST_STEPS = 2000
-MOST_GROWTH = 4
+_STEPS_FOR_A_GROWTH = 500  # docs/scaling.md has the study behind it.
+MOST_GROWTH = 32  # Published runs have borne this much, and a far longer budget often stands for no end at all.
+
+
+def safe_growth(steps: int) -> int:
+    """The whole factor by which the global batch of a run of `steps` may grow, for it to train as well."""
+    return min(max(math.isqrt(steps // _STEPS_FOR_A_GROWTH), 1), MOST_GROWTH)
 
 
 class Curve(enum.Enum):
@@ -41,7 +45,7 @@ def warning(done: Done) -> str | None:
     said = f"{', '.join(costs[:-1])}, and {costs[-1]}" if len(costs) > 1 else costs[0]
     if task.balances:
         return said
-    remedy = task.balanced_line or "use --goal balanced"
+    remedy = task.other_goal_line or "use --goal balanced"
     return f"{said}; for a run that trains like your own:  {remedy}"
 
 
@@ -56,7 +60,7 @@ def _costs(script: Script, numbers: Candidate) -> Iterator[str]:
     elif before == after and not is_close(samples, 1, 0.02):
         source = f" ({script.length.basis})" if script.length.budgets else ""
         yield f"the run's {count(before, 'step')}{source} now take {samples:.3g} times the samples"
-    elif (growth > 1 and after < LEAST_STEPS) or growth > MOST_GROWTH * 1.01 or not is_close(samples, 1, 0.02):
+    elif growth > safe_growth(before) * 1.01 or not is_close(samples, 1, 0.02):
         yield f"{count(before, 'step')} become{'s' * (before == 1)} {after:,}"
         if not is_close(samples, 1, 0.02):
             yield f"they take {samples:.3g} times the samples"
@@ -133,7 +137,7 @@ def _slope(script: Script, trial: Trial) -> float:
 
 
 def gain(done: Done) -> str | None:
-    """The time of an epoch before and after, from the timed steps."""
+    """The time of an epoch before and after, from the timed steps. It is only reported."""
     script, numbers = done.space.script, done.candidate
     before, after = (_seconds(script, each) for each in (script.as_written, numbers))
     if not after or numbers.batch_size == script.batch.default:

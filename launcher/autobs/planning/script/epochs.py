@@ -26,7 +26,8 @@ class Epochs:
 
 def counted_in(trial: Trial) -> int | None:
     timeline = trial.report.timeline
-    return timeline.epochs if timeline.ended_with_epoch and not trial.report.resumed else None
+    seen = timeline.epochs_in_range or (timeline.epochs if timeline.ended_with_epoch else None)
+    return None if trial.report.resumed else seen
 
 
 def find_epochs(evidence: Evidence, schedule: Schedule) -> Epochs | None:
@@ -36,9 +37,9 @@ def find_epochs(evidence: Evidence, schedule: Schedule) -> Epochs | None:
     as_written = [
         t for t in (*(passed if budgets else passed[:1]), *experiments) if not any(t.given(each) for each in settings)
     ]
-    seen_in = {trial: seen for trial in as_written if (seen := counted_in(trial))}
+    seen_in = [(trial, seen) for trial in as_written if (seen := counted_in(trial))]
     # Some scripts derive their epochs from the budget. These never end before it.
-    counts = [seen for trial, seen in seen_in.items() if all(_ends_before(trial, each) for each in budgets)]
+    counts = [seen for trial, seen in seen_in if all(_ends_before(trial, each) for each in budgets)]
 
     for setting in settings:
         value = setting.value or 0
@@ -46,7 +47,7 @@ def find_epochs(evidence: Evidence, schedule: Schedule) -> Epochs | None:
             return Epochs(value, f"{setting.name}={value:g}")
         for trial in experiments:
             given, seen = trial.given(setting), counted_in(trial)
-            if given and seen and abs(seen - given) <= 1 and seen not in seen_in.values():
+            if given and seen and abs(seen - given) <= 1 and all(seen != own for _, own in seen_in):
                 return Epochs(value + seen - given, f"{setting.name}={value:g}")
     # Early stopping may end a trial, whose epochs are short, long before it would end the run.
     most = max((trial.report.timeline.epochs for trial in as_written), default=0)
@@ -57,7 +58,8 @@ def find_epochs(evidence: Evidence, schedule: Schedule) -> Epochs | None:
     if evidence.first.climb.has_begun and counts and any(t.report.timeline.epochs > min(counts) for t in passed):
         return None
     if len(set(counts)) == 1:
-        return Epochs(counts[0], count(counts[0], "epoch"), is_proven=counts[0] <= _FEW or len(counts) > 1)
+        is_proven = counts[0] <= _FEW or len(counts) > 1 or any(t.report.timeline.epochs_in_range for t, _ in seen_in)
+        return Epochs(counts[0], count(counts[0], "epoch"), is_proven)
     return None
 
 
@@ -69,4 +71,4 @@ def _ends_before(trial: Trial, budget: Count) -> bool:
     per_epoch = math.ceil(loader.epoch_samples / loader.batch_size)
     if budget.role is Role.STEPS:
         per_epoch = math.ceil(per_epoch / (report.grad_accum or 1))
-    return report.timeline.epochs * per_epoch < (trial.given(budget.setting) or budget.setting.value or 0)
+    return (counted_in(trial) or 0) * per_epoch < (trial.given(budget.setting) or budget.setting.value or 0)

@@ -89,7 +89,8 @@ class Script:
         if not (self.epoch_samples and self.length.has_open_epochs):
             return False
         named = [each.setting.value or 1 for each in self.schedule.undecided if each.kind is Kind.EPOCHS]
-        begun = max(t.report.timeline.epochs for t in self.evidence.trials if not has_small_epochs(t.candidate))
+        timelines = [t.report.timeline for t in self.evidence.trials if not has_small_epochs(t.candidate)]
+        begun = max(each.epochs_in_range or each.epochs for each in timelines)
         return not self.length.budgets or any(
             max(min(named, default=1), begun) * (self.steps_per_epoch(each) or 0) < (self.total_steps(each) or 0)
             for each in (self.as_written, self.with_edits(numbers))

@@ -104,6 +104,13 @@ def compare_ramps(base: Reading, other: Reading, factor: float) -> Ramp:
     return Ramp.FOLLOWS_THE_LOADER if is_close(steeper, growth, min(slack, 2 * ROUGH)) else Ramp.OTHER
 
 
+def starts_alike(one: ParamGroup, other: ParamGroup) -> bool:
+    """Whether the first steps have the same learning rates. A skipped step shifts a warm-up, but leaves its slope."""
+    pairs = list(zip(one.first, other.first, strict=False))
+    slopes = [later - earlier for earlier, later in zip(*pairs[-2:], strict=True)] if len(pairs) > 1 else [0, 0]
+    return not pairs or is_close(*pairs[-1], ROUGH) or (slopes[0] > 0 and is_close(slopes[0], slopes[1], ROUGH))
+
+
 def overshoots(reading: Reading) -> bool:
     """Whether the steps went above all that the optimizer and the settings were given."""
     return reading.group.peak > max(_given(reading)) * (1 + NEAR)

@@ -90,11 +90,13 @@ def experiment(
     tried = [{edit.setting for edit in trial.candidate.edits_of(Role.STEPS)} for trial in earlier if trial.candidate]
     # If all changes together broke the script, the length alone may not. A trial with none can still count epochs.
     choices = [_small(undecided, kinds) for kinds in (tuple(_VALUES), (Kind.BUDGET,), (Kind.EPOCHS,))]
-    has_counted = any(trial.report.timeline.is_counting and not has_small_epochs(trial.candidate) for trial in earlier)
-    for edits in [*filter(None, choices), *([[]] if counts_epochs and not has_counted else [])]:
-        if {edit.setting for edit in edits} not in tried and len(earlier) < _MOST_EXPERIMENTS:
-            return replace(base, edits=(*base.edits, *edits), tests=Role.STEPS)
-    return None
+    choices = [edits for edits in choices if edits and {edit.setting for edit in edits} not in tried]
+    counts = [t.report.timeline for t in earlier if t.report.timeline.is_counting and not has_small_epochs(t.candidate)]
+    # Many epochs are proven only by a second count, with another number of steps in each.
+    is_due = counts[0].ended_with_epoch if len(counts) == 1 else not counts and set() not in tried
+    if len(earlier) >= _MOST_EXPERIMENTS or not (choices or (counts_epochs and is_due)):
+        return None
+    return replace(base, edits=(*base.edits, *(choices[0] if choices else ())), tests=Role.STEPS)
 
 
 def _small(counts: Sequence[Count], kinds: Sequence[Kind]) -> list[Edit]:

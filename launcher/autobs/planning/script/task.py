@@ -20,7 +20,7 @@ class Task:
     keeps_global_batch: bool = False
     guess: Guess | None = None  # The answer of an earlier search.
     balances: bool = False  # The size takes the place of the accumulation before the global batch grows.
-    balanced_line: str = ""  # The user's command line with --goal balanced.
+    other_goal_line: str = ""  # The user's command line with --goal largest if this balances, else with balanced.
     file_settings: tuple[Setting, ...] = ()  # Those in the config files that `args` name.
     lines_to_edit: Callable[[Sequence[Edit]], Iterable[str]] = lambda edits: ()  # Those that make `edits` in the files.
 

@@ -141,7 +141,8 @@ class Space:
         )
         bounds = bounds or [Bound(fallback, UNKNOWN_LENGTH)]
         seconds = max(_LONGEST_BATCH_SECONDS, options.trial_timeout / _BATCHES_IN_A_TIMEOUT)
-        if size := outcomes.largest_in_time(self.script, seconds):
+        is_bounded_otherwise = self.task.balances and not self.script.evidence.is_inference
+        if not is_bounded_otherwise and (size := outcomes.largest_in_time(self.script, seconds)):
             size = max(size, options.least_bound)
             bounds.append(Bound(size, f"the time of a batch, at most about {seconds:g} s (see --trial-timeout)"))
         return tuple(bounds)

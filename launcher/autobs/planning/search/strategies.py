@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autobs.core import speed
-from autobs.core.search import largest_fit, next_size, predict, smallest_failure
+from autobs.core.search import Guess, largest_fit, next_size, predict, smallest_failure
 from autobs.planning.search.space import Space
 from autobs.planning.search.steering import Search
 from autobs.planning.search.steps import Done, Limit, Try
+
+_NEAR_THE_LIMIT = 1.15  # A line through other sizes is seldom further off.
 
 largest = Search(
     propose=lambda space, guess: next_size(space.results, space.sizes, guess, space.climbed),
@@ -16,9 +18,24 @@ largest = Search(
 )
 
 
-def fastest(space: Space, start: int | None = None) -> Try | Done:
-    """The sizes double from `start`, or from the default. The climb has usually timed them all."""
-    start = start or space.script.batch.default
+def _next_of_few(space: Space, guess: Guess | None) -> int | None:
+    """How far the climb comes depends on the clock. So its prediction alone may not rule out a size that is near."""
+    if (size := largest.propose(space, guess)) or space.sizes.only is None:
+        return size
+    best = largest_fit(space.results, space.sizes)
+    above, measured = space.sizes.above(best or 0), [each for each in space.results if each.fits and each.load]
+    if not (above and measured and above < smallest_failure(space.results)):
+        return None
+    measured += [each for each in space.climbed if each.fits]
+    return above if above < predict(sorted(measured, key=lambda each: each.size), 0)[0] * _NEAR_THE_LIMIT else None
+
+
+exactly_largest = replace(largest, propose=_next_of_few)
+
+
+def fastest(space: Space) -> Try | Done:
+    """The sizes double from the default. The climb has usually timed them all."""
+    start = space.script.batch.default
     sizes = replace(space.sizes, high=int(min(space.sizes.high, smallest_failure(space.results) - 1)))
     estimates = speed.estimates(space.script.evidence.first.climb.timings if space.climbed else (), sizes, start)
     if not estimates:

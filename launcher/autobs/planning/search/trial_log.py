@@ -1,9 +1,10 @@
 """Runs the trials of a launch, keeps them in order, and tells the user about each."""
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
-from autobs.core.protocol import Moment, TrialConfig
+from autobs.core.protocol import MOST_COUNTED_EPOCHS, Moment, TrialConfig
 from autobs.core.speed import TIMED_STEPS
 from autobs.planning.candidate import Candidate, Role
 from autobs.planning.diagnostics import explanation
@@ -18,7 +19,7 @@ from autobs.planning.search import outcomes
 from autobs.planning.search.steps import Try
 from autobs.planning.trial import Trial, TrialRunner
 
-_COUNTING_SECONDS, _SECONDS_FOR_EPOCHS = 1.0, 20.0
+_COUNTING_SECONDS = 1.0
 _EQUAL_BATCHES, _VARYING_BATCHES = 6, 200  # How many batches of an evaluation a trial runs.
 
 
@@ -29,7 +30,7 @@ class TrialLog:
         self._options, self.progress = options, progress
         self._needs_timing = goal.needs_timing or bool(options.report)
         self._scales_schedule = goal.balances or options.scale_schedule
-        self._climb = goal.climb
+        self._climb, self._balances = goal.climb, goal.balances
         self._trials: list[Trial] = []
         self._configs: list[TrialConfig] = []
         self._script: Script | None = None  # The latest reading of the current search.
@@ -95,7 +96,14 @@ class TrialLog:
         if candidate and candidate.tests is Role.STEPS:
             seconds = self._seconds_for_epochs(candidate)
             steps = short_run.steps_to_run(candidate)
-            return TrialConfig(steps, counting_seconds=seconds, is_short_run=True)
+            has_counted = any(each.steps_in_an_epoch == 2 and each.counting_seconds for each in self._configs)
+            return TrialConfig(
+                steps,
+                counting_seconds=seconds,
+                most_epochs=self._most_epochs(),
+                steps_in_an_epoch=3 if has_counted else 2,
+                is_short_run=True,
+            )
         return TrialConfig(
             steps=self._options.trial_steps,
             timed_steps=TIMED_STEPS if self._needs_timing and not (candidate and candidate.changes_the_curve) else 0,
@@ -107,16 +115,22 @@ class TrialLog:
             margin_share=step.margin_share,
             climb=self._climb if step.climbs else None,
             counting_seconds=self._counting_seconds(candidate),
+            most_epochs=self._most_epochs(),
+            watches_by_steps=self._balances,
         )
 
     def _seconds_for_epochs(self, experiment: Candidate) -> float:
         length = self._script.length if self._script else Length()
-        if short_run.has_small_epochs(experiment):
-            return _SECONDS_FOR_EPOCHS
-        # Most scripts with a budget have no last epoch to find.
-        return (_SECONDS_FOR_EPOCHS / 4 if length.budgets else _SECONDS_FOR_EPOCHS) * (
-            self._scales_schedule and length.has_open_epochs
-        )
+        is_needed = short_run.has_small_epochs(experiment) or (self._scales_schedule and length.has_open_epochs)
+        # The number decides the plan, so only the time of a hang may end the count.
+        return self._options.trial_timeout if is_needed else 0
+
+    def _most_epochs(self) -> int:
+        """Beside a budget, they matter only if they are over first."""
+        script = self._script
+        if not (script and script.length.budgets and (per_epoch := script.steps_per_epoch(script.as_written))):
+            return MOST_COUNTED_EPOCHS
+        return min(math.ceil((script.total_steps(script.as_written) or 0) / per_epoch) + 1, MOST_COUNTED_EPOCHS)
 
     def _counting_seconds(self, candidate: Candidate | None) -> float:
         """The first trial that passes tries. If that was quick, the others show whether the size changes them."""

@@ -63,6 +63,22 @@ def limits(counts: set[int]) -> set[tuple[int, int]]:
     return found
 
 
+def outermost_range() -> tuple[int, int, int] | None:
+    """The line, the counter and the end of the outermost running loop, if it is `for counter in range(...)`."""
+    frame, loop = [(None, None), *running()][-1]
+    if not (frame and isinstance(loop, ast.For)):
+        return None
+    call = (
+        loop.iter.args[0]
+        if isinstance(loop.iter, ast.Call) and _calls(loop.iter, "tqdm") and loop.iter.args
+        else loop.iter
+    )
+    if not (isinstance(call, ast.Call) and (_calls(call, "range") or _calls(call, "trange")) and call.args):
+        return None
+    counter, end = value(frame, loop.target), value(frame, call.args[:2][-1])
+    return (loop.lineno, counter, end) if type(counter) is type(end) is int else None
+
+
 def _bounds(node: ast.AST, frame: FrameType) -> Iterator[tuple[Any, Any]]:
     """Each counter and its limit in `node`. The counter is None where the limit counts the batches of a loader."""
     if isinstance(node, ast.If) and value(frame, node.test) is False:

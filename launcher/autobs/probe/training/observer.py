@@ -16,7 +16,7 @@ from autobs.probe.memory.meter import Meter
 from autobs.probe.rank.reporter import Reporter
 from autobs.probe.rank.sources import Sources
 from autobs.probe.server import libraries
-from autobs.probe.training import counting, inference
+from autobs.probe.training import adapters, counting, inference
 from autobs.probe.training.any_rank import AnyRank
 from autobs.probe.training.checkpoints import Checkpoints
 from autobs.probe.training.climb import Climber
@@ -178,6 +178,8 @@ class TrainingObserver:
                 self._lookahead.demand.forward(shapes.element_count(inputs), self.meter.gpus.total_allocated())
             if self._has_optimizer:
                 self._reporter.update(stage=Stage.TRAINING)
+            if report.steps == 1 and adapters.trains_only_adapters(module):
+                self._reporter.update(trains_adapters=True)
             if not report.input_extents and not report.steps:
                 self._reporter.update(input_extents=shapes.extents(inputs)[:64])
         self._progress(resting=with_gradients and report.steps > 0 and not self._has_gradients)

@@ -45,8 +45,7 @@ class TrialSchedule:
         report = self._reporter.report
         counts_epochs = config.counting_seconds and not (report.is_inference or report.open_connections)
         if counts_epochs and self._any_rank(self._loaders.main is not None):
-            steps_in_each = 2 if config.is_short_run else 1
-            yield from self._lookahead.count_epochs(config.counting_seconds, steps_in_each)
+            yield from self._lookahead.count_epochs(config)
 
     def finish(self) -> NoReturn:
         self._any_rank.leave()

@@ -15,6 +15,7 @@ from autobs.probe.training.param_groups import as_float
 from autobs.probe.training.schedulers import Schedulers
 
 _STEP_TO_READ_LIMITS = 3  # By now a counter of steps differs from one of epochs.
+_MOST_REAL_EPOCHS = 2000  # A longer range is left by a `break`.
 
 
 class TimelineRecorder:
@@ -25,6 +26,7 @@ class TimelineRecorder:
         self.takes_marks, self._schedulers = False, Schedulers()
         self._has_new_epoch, self.saves = False, 0
         self._batches = 0  # Those of finished steps.
+        self._first_range: tuple[int, int, int] | None = None
         self._lr: float | None = None
         self._direction: int | None = None
 
@@ -47,6 +49,12 @@ class TimelineRecorder:
 
     def stepped(self, optimizer: Any) -> None:
         steps = self._reporter.report.steps
+        if steps == 1:
+            self._first_range = loops.outermost_range()
+        elif self._first_range and self._reporter.report.timeline.epochs > 1:
+            (line, counter, end), self._first_range = self._first_range, None
+            if loops.outermost_range() == (line, counter + 1, end) and end - counter <= _MOST_REAL_EPOCHS:
+                self.update(epochs_in_range=end - counter)
         if steps == _STEP_TO_READ_LIMITS:
             found, is_first_epoch = loops.limits({steps, self._batches}), self._reporter.report.timeline.epochs == 1
             self.update(

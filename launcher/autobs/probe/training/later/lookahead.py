@@ -20,10 +20,10 @@ from autobs.probe.training.timeline import TimelineRecorder
 
 _EPOCHS, _WATCHED_EPOCHS = 3, 12
 _PREFETCHED_STEPS = 5
-_MOST_COUNTED_EPOCHS = 2000
 _WATCHED_STEPS, _MOST_STEPS = 64, 2000
 # What a trial spends on going further: with no sign of anything, to look for one, and to follow one.
 _MOMENT, _LOOK_SECONDS, _FOLLOW_SECONDS = 1.0, 5.0, 15.0
+_PATIENCE = 30.0  # Only steps of half a second or more are watched for fewer than the full number.
 
 
 class Lookahead:
@@ -74,8 +74,10 @@ class Lookahead:
         def goes_on(steps: int, seconds: float) -> bool:
             affordable = first + _FOLLOW_SECONDS / max(seconds, 1e-6) * max(steps - first, 1)
             may_grow = (steps == first or lacks_largest_input()) if config.largest_input else self.demand.may_grow
+            is_warming_up = self._groups.is_warming_up
             wishes = (
-                (self._groups.is_warming_up, _MOMENT),
+                (config.watches_by_steps and (config.watches or is_warming_up) and steps < _WATCHED_STEPS, _PATIENCE),
+                (is_warming_up and not config.watches_by_steps, _MOMENT),
                 (config.watches and steps < _WATCHED_STEPS, _MOMENT),
                 (config.watches and steps < _WATCHED_STEPS // 2, _LOOK_SECONDS),
                 (may_grow or steps <= config.reach.step, _FOLLOW_SECONDS),
@@ -163,17 +165,22 @@ class Lookahead:
     def _report_untested(self, things: Iterable[object]) -> None:
         self._reporter.update(untested=(*self._reporter.report.untested, *map(str, things)))
 
-    def count_epochs(self, seconds: float, steps_in_each: int) -> Iterator[None]:
-        """End epochs early until the run ends."""
-        deadline = time.monotonic() + seconds
+    def count_epochs(self, config: TrialConfig) -> Iterator[None]:
+        """End epochs early until the run ends, or until its loop has shown their number."""
+        deadline = time.monotonic() + config.counting_seconds
         self._timeline.update(is_counting=True)
         self._finish_with_the_loop()
-        for _ in range(_MOST_COUNTED_EPOCHS):
-            if self._any_rank(time.monotonic() + self._epoch_seconds > deadline) or not (yield from self._end_epoch()):
+        while True:
+            timeline = self._reporter.report.timeline
+            # Later epochs may still need more memory, so a trial of a size looks at them for as long as it may.
+            is_known = timeline.epochs > config.most_epochs or bool(config.is_short_run and timeline.epochs_in_range)
+            if self._any_rank(is_known or time.monotonic() + self._epoch_seconds > deadline):
+                return
+            if not (yield from self._end_epoch()):
                 return
             if self._reporter.report.settled:
                 self._note_news(in_epochs=True)
-            for _ in range(steps_in_each - 1):
+            for _ in range(config.steps_in_an_epoch - 1):
                 yield
 
     def _end_epoch(self) -> Generator[None, None, bool]:

@@ -1,0 +1,18 @@
+"""Tells a fine-tune that trains only adapters, such as LoRA's, from the weights that are frozen."""
+
+import re
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+_NAME = r"(?i)lora|adapter"
+_SMALL_SHARE, _LARGEST_SHARE = 0.1, 0.5  # Of the model's weights. In between, the names have to say it.
+
+
+def trains_only_adapters(model: Any) -> bool:
+    weights = {name: each for name, each in model.named_parameters() if not is_lazy(each)}
+    trained = [name for name, weight in weights.items() if weight.requires_grad]
+    if not trained:  # It is a teacher, or a loss.
+        return False
+    share = sum(weights[name].numel() for name in trained) / max(sum(each.numel() for each in weights.values()), 1)
+    return bool(share < _SMALL_SHARE or (share < _LARGEST_SHARE and any(re.search(_NAME, name) for name in trained)))

@@ -1,0 +1,84 @@
+"""The plain command, with no goal."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+
+from support import LAUNCH, REPOSITORY, script_args
+
+slow = pytest.mark.slow
+STORED = REPOSITORY / "tests/stored"
+COUNTS = {"setup": "seen['samples'] = 0", "step": "seen['samples'] += len(batch)"}
+LIMIT = ("--memory-limit", "2GiB")
+
+
+def test_a_long_run_grows_and_keeps_its_samples(plain):
+    plain.toy(**COUNTS)
+    done = plain.launch("train.py", *LIMIT, "--", "--epochs", 36)
+    assert [(run["size"], run["samples"]) for run in done.runs] == [(24, 36 * 1024)]
+    assert "limited by the run's length: 4,608 steps bear a global batch 3 times as large" in done.err
+    assert "warning" not in done.err and done.err.count("autobs: trial") == 2
+
+
+def test_a_short_run_gets_one_line_and_the_way_to_a_larger_size(plain):
+    plain.toy()
+    done = plain.launch("train.py", *LIMIT, "--json", "--", "--samples", 48)
+    _, summary, note, _ = done.err.splitlines()
+    assert summary.endswith("batch size 8, limited by the run's length: 6 steps are too few for a larger global batch")
+    assert "about 48 would fit" in note
+    assert json.loads(plain.run(LAUNCH, *shlex.split(note.partition("autobs-launch")[2])).out)["batch_size"] == 48
+
+
+@slow
+@pytest.mark.parametrize("loop", ["for epoch in range(40):", "epoch = 0\nwhile (epoch := epoch + 1) <= 40:"])
+def test_slower_steps_give_the_same_plan(plain, loop):
+    script = plain.toy(top="import time", step="time.sleep(float(os.environ['DELAY']))")
+    script.write_text(script.read_text().replace("for _ in range(args.epochs):", loop))
+    for delay in ("0", "0.2"):
+        plan = plain.plan("train.py", *LIMIT, env={"DELAY": delay})
+        assert (plan["batch_size"], plan["total_steps"]) == (24, 40 * 43) and plan["lr"] == pytest.approx(0.01 * 3**0.5)
+
+
+@slow
+def test_adapters_keep_their_global_batch(plain):
+    network = "network = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64), nn.Linear(64, 1)).requires_grad_(False)"
+    accumulates = {
+        "options": "parser.add_argument('--accum', type=int, default=2)",
+        "settings": "size, lr, accum = args.batch_size, args.lr, args.accum",
+    }
+    plain.toy(**accumulates, network=f"{network}; network[2].requires_grad_()")
+    plan = plain.plan("train.py", *LIMIT, "--", "--epochs", 200)
+    assert script_args(plan)[2:] == ["--batch-size=16", "--accum=1"] and "adapters" in plan["limited_by"]
+
+
+@slow
+def test_a_script_that_only_reads_the_variables(plain):
+    plain.toy(batch_option="", lr_option="", settings="import autobs; size, lr = autobs.batch_size(8), autobs.lr(0.01)")
+    (run,) = plain.launch("train.py", *LIMIT, "--", "--epochs", 16).runs
+    assert (run["size"], run["env"]["ADAPTIVE_BS_FOR_DIST"]) == (16, "16")
+    assert run["rates"] == pytest.approx([0.01 * 2**0.5])
+
+
+@slow
+def test_inference_gets_the_largest_size(plain):
+    script = """
+        import argparse, torch
+        parser = argparse.ArgumentParser(); parser.add_argument("--batch-size", type=int, default=8)
+        model = torch.nn.Linear(4, 1).eval()
+        with torch.no_grad():
+            for batch in torch.utils.data.DataLoader(torch.randn(500, 4), parser.parse_args().batch_size):
+                model(batch)
+    """
+    plain.write("embed.py", script)
+    assert plain.plan("embed.py", *LIMIT)["batch_size"] == 500
+
+
+def test_a_plan_of_the_last_release_keeps_its_numbers(plain):
+    shutil.copy(STORED / "train.py", plain.root)
+    shutil.copy(STORED / "plan-version-1-second-release.json", plain.root / "plan.json")
+    stored = json.loads((plain.root / "plan.json").read_text())
+    plan = plain.plan("train.py", "--plan", "plan.json")
+    assert plan | {"command": None} == stored | {"command": None} and script_args(plan) == script_args(stored)
+    assert "schedule" in plain.error("--goal", "balanced", "--plan", "plan.json", "train.py", status=2)

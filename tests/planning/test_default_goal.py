@@ -1,0 +1,121 @@
+"""What a launch with no goal does, on fake scripts. No warning excuses a wrong plan here."""
+
+import contextlib
+import functools
+import random
+from dataclasses import replace
+
+import pytest
+
+from autobs.core.errors import LaunchError
+from fake_script import FakeScript
+from random_scripts import random_case
+
+pytestmark = pytest.mark.xdist_group("default goal")
+
+USUAL = {"--batch-size": 8, "--lr": 0.01}
+LONG = {"epochs": 1, "samples": 256_000, "room": 1000, "climb": "works"}  # 32,000 steps bear 8 times the batch.
+SHORT = LONG | {"samples": 48}
+
+
+def plan_of(habits, **options):
+    return FakeScript(**habits).plan(goal=None, **options)
+
+
+@pytest.mark.parametrize(("steps", "growth"), [(1, 1), (1999, 1), (2000, 2), (25_000, 7), (100_000, 14), (10**9, 32)])
+def test_the_growth_follows_the_runs_length(steps, growth):
+    habits = {"settings": USUAL | {"--max-steps": steps}, "budget": "--max-steps", "room": 1000, "has_length": False}
+    assert plan_of(habits).batch_size == 8 * growth
+
+
+def test_a_short_run_takes_one_trial_and_is_told_what_would_fit():
+    plan = plan_of(LONG | {"samples": 4800, "lr": 0.5, "has_range": True})
+    assert plan.limited_by == "the run's length: 600 steps are too few for a larger global batch"
+    assert len(plan.trials) == 1 and not plan.warnings
+    assert plan.notes == ("a batch size of about 980 would fit, but may train worse; to get it:  --goal largest",)
+
+
+def test_a_slower_larger_size_is_reported_and_taken():
+    script = FakeScript(**LONG)
+    script.seconds = lambda size: size**2 * 1e-5
+    plan = script.plan(goal=None)
+    assert plan.batch_size == 64 and "an epoch should take 2.7 min instead of 20 s" in plan.notes
+
+
+@pytest.mark.parametrize(
+    ("habits", "options", "size", "accum", "limit", "warning"),
+    [
+        (SHORT, {"min_batch_size": 16}, 16, 1, "--min-batch-size", "from 8 to 16, because --min-batch-size"),
+        (SHORT, {"multiple_of": 16}, 16, 1, "--multiple-of", "from 8 to 16, because --multiple-of"),
+        (SHORT, {"multiple_of": 6}, 6, 1, "--multiple-of", "from 8 to 6, because --multiple-of"),
+        (SHORT, {"max_batch_size": 4}, 4, 1, "--max-batch-size", "from 8 to 4, because --max-batch-size"),
+        (SHORT | {"room": 5}, {}, 4, 1, "memory", "from 8 to 4, because no size that keeps it fits"),
+        (LONG | {"lr": 0.5}, {"min_batch_size": 16}, 16, 1, "--min-batch-size", "from 8 to 16"),
+        (LONG, {"min_batch_size": 12}, 64, 1, "the run's length", None),
+        (LONG, {"multiple_of": 6}, 48, 1, "the run's length", None),
+        (LONG, {"max_batch_size": 12}, 8, 1, "--max-batch-size", None),
+        (LONG | {"settings": USUAL | {"--accum": 1}, "accum": "--accum"}, {"max_batch_size": 5}, 4, 2, "--max", None),
+    ],
+)
+def test_a_bound_changes_the_global_batch_only_in_the_open(habits, options, size, accum, limit, warning):
+    plan = plan_of(habits, **options)
+    assert (plan.batch_size, plan.grad_accum) == (size, accum) and plan.limited_by.startswith(limit)
+    assert any(warning in each for each in plan.warnings) if warning else not plan.warnings
+    assert size * accum == 8 or not any("held" in text for text in (plan.lr_rule, *plan.notes))
+
+
+@pytest.mark.parametrize("given", [{"pinned": 32}, {"global_batch_size": 64}])
+def test_a_size_that_the_user_gives_needs_no_goal(given):
+    habits = {"settings": USUAL | {"--accum": 2, "--max-steps": 9000}, "accum": "--accum", "budget": "--max-steps"}
+    assert plan_of(habits, **given) == FakeScript(**habits).plan(goal="largest", **given)
+
+
+def script_of(seed):
+    draw = random.Random(seed)
+    script, _ = random_case(draw)
+    script.settings.pop("--epochs", None)
+    script.typed = ()
+    script.has_range, script.epochs = draw.random() < 0.5, draw.choice([1, 3, 90, 1000])
+    if draw.random() < 0.5:
+        script.settings["--epochs"], script.epochs = script.epochs, "--epochs"
+    if "--max-steps" in script.settings and draw.random() < 0.7:
+        script.settings["--max-steps"], script.budget = draw.choice([900, 96_000]), "--max-steps"
+    return script
+
+
+@functools.cache
+def planned():
+    cases = []
+    for seed in range(400):
+        with contextlib.suppress(LaunchError):
+            script = replace(script_of(seed), steps_in_a_moment=500)
+            cases.append((seed, script, script.plan(goal=None)))
+    return cases
+
+
+def test_most_scripts_get_a_plan_and_many_grow():
+    assert len(planned()) > 380
+    assert sum(plan.global_batch_size > plan.default_global_batch_size for *_, plan in planned()) > 80
+
+
+def test_slower_steps_change_nothing():
+    for seed, script, plan in planned():
+        # At 0.2 s more for a step, a second holds 5 of them, and the climb may have no time at all.
+        slow = replace(script_of(seed), steps_in_a_moment=5, batch_seconds=0.2, saturates_at=1)
+        slow.climb = "impossible" if seed % 2 else slow.climb
+        other = slow.plan(goal=None)
+        assert slow.training(other.candidate) == script.training(plan.candidate), seed
+        assert slow.length(other.candidate) == script.length(plan.candidate), seed
+
+
+def test_a_script_that_fits_trains_like_its_own_run():
+    for seed, script, plan in planned():
+        before, after = script.training(None), script.training(plan.candidate)
+        if before.size > script.room:
+            continue
+        growth = after.samples * after.accum / (before.samples * before.accum)
+        assert 0.999 < growth <= max((script.length(None)[0] / 500) ** 0.5, 1.001), seed
+        left_to_itself = replace(script, batch=after.size, samples_per_unit=1).training(None).lrs
+        for then, now, own in zip(before.lrs, after.lrs, left_to_itself, strict=True):
+            has_own_rule = growth > 1.001 and own != pytest.approx(then)
+            assert now == pytest.approx(own if has_own_rule else then * growth**0.5, rel=0.06), seed
