@@ -7,20 +7,15 @@ grow, by a whole factor that the run's length allows. No timing takes part in th
 import math
 from dataclasses import replace
 
-from autobs.core.scaling import LrScaling, divisors
-from autobs.core.units import count
+from autobs.core.scaling import divisors
 from autobs.planning.candidate import Candidate
 from autobs.planning.diagnostics import cost, room
-from autobs.planning.knobs.learning_rate import LrState
 from autobs.planning.script.lr_series import starts_alike
-from autobs.planning.search import proof, strategies
+from autobs.planning.search import growth_limits, proof, strategies
 from autobs.planning.search.space import Bound, Space
 from autobs.planning.search.steps import Done, Limit, Try
 
-_SAMPLE_TOLERANCE = 0.01
 _OTHER_SAMPLES = "the number of samples, which a larger batch would change"
-_UNFILLED = "the script's batches, which do not grow in proportion to the size"
-_MOST_OF_A_WARM_UP = 0.1  # The share of the run that a warm-up may take, if no setting moves it.
 
 
 def step(space: Space) -> Try | Done:
@@ -57,7 +52,7 @@ def _fault_of_holding(space: Space, numbers: Candidate) -> str:
     if numbers.batch_size <= max(script.batch.default, space.task.options.least_bound):
         return ""
     if script.growths:
-        return _UNFILLED
+        return growth_limits.UNFILLED
     own, held = script.evidence.first, proof.trial_of(script, numbers)
     if held and not all(map(starts_alike, own.groups, held.report.groups)):
         return "the script's learning rate, which would change with the size alone"
@@ -79,21 +74,22 @@ def _without_accumulation(space: Space, held: Try | Done) -> Candidate | None:
 def _grow(space: Space, held: Try | Done, numbers: Candidate) -> Try | Done:
     if not _multiples(space, space.sizes.high):
         return _staying(held, space.tightest.name) if space.sizes.high < 2 * space.full_size else held
-    if not _is_too_short(space):
-        if not _adapters(space) and (experiment := proof.schedule_experiment(space, numbers, is_needed=True)):
+    if not growth_limits.is_too_short(space):
+        may_grow = not growth_limits.trains_adapters(space)
+        if may_grow and (experiment := proof.schedule_experiment(space, numbers, is_needed=True)):
             return experiment
-        if obstacle := _adapters(space) or _obstacle(space):
+        if obstacle := growth_limits.obstacle(space):
             return _staying(held, *obstacle)
 
-    bound = _most_growth(space)
+    bound = growth_limits.most_growth(space)
     allowed = _multiples(space, bound.size)
-    larger = [size for size in allowed if size > numbers.batch_size and _keeps_the_samples(space, size)]
+    larger = [size for size in allowed if size > numbers.batch_size and growth_limits.keeps_the_samples(space, size)]
     if allowed and max(allowed) > max(larger, default=numbers.batch_size):
         bound = Bound(max(larger, default=numbers.batch_size), _OTHER_SAMPLES)
     if not larger:
         return _staying(held, bound.name)
     grown = strategies.exactly_largest(Space(space.script, lambda _: (bound,), (numbers.batch_size, *larger)))
-    if isinstance(grown, Done) and (doubt := _doubt_of_the_lr(space, grown.candidate)):
+    if isinstance(grown, Done) and (doubt := growth_limits.doubt_of_the_lr(space, grown.candidate)):
         return _staying(held, "a learning rate that may not follow the batch", doubt)
     return grown
 
@@ -110,85 +106,11 @@ def _staying(held: Try | Done, limit: str, remedy: str = "") -> Try | Done:
     return replace(held, limit=Limit(limit), notes=(remedy,) if remedy else ())
 
 
-def _is_too_short(space: Space) -> bool:
-    steps = space.script.total_steps(space.script.as_written)
-    return bool(steps and cost.safe_growth(steps) < 2)
-
-
-def _adapters(space: Space) -> tuple[str, str] | None:
-    is_so = any(trial.report.trains_adapters for trial in space.script.evidence.trials)
-    return ("the global batch, which a fine-tune of adapters keeps", "") if is_so else None
-
-
-def _obstacle(space: Space) -> tuple[str, str] | None:
-    """Why the global batch must not grow, and what would allow it."""
-    script, options = space.script, space.task.options
-    length = script.length
-    if script.accumulation.rises:
-        return "the script's own global batch, which it raises as it runs", ""
-    if script.growths and space.full_size > script.batch.default:
-        return _UNFILLED, ""
-    if script.batch.problem:
-        return "the size's setting, which is unknown", "to allow more, name it with --batch-arg NAME"
-    if length.fixed_steps or length.fixed_batches:
-        return "a step budget that cannot be moved", "to allow more, make the number of steps an option of the script"
-    if not (length.is_proven and script.total_steps(script.as_written)):
-        remedy = "to allow more, make the number of steps an option of the script, or give --default-total-steps N"
-        return "the run's length, which no trial showed", remedy + " and --dataset-size N" * (not script.epoch_samples)
-    if (script.lr.state is LrState.STUCK or script.lr.has_unscaled_groups) and options.lr_scaling is not LrScaling.NONE:
-        return "a learning rate that cannot be scaled", "to allow more, name its setting with --lr-arg NAME"
-    if cost.curve_of(script) is cost.Curve.OTHER:
-        remedy = "to allow more, derive the lengths of the learning rate's schedule from that of the run"
-        return "a schedule that cannot be moved", remedy
-    return None
-
-
-def _doubt_of_the_lr(space: Space, numbers: Candidate) -> str:
-    """Only the trials of a larger size can raise one. It says what would settle it."""
-    lr = space.script.lr
-    if space.task.options.lr_scaling is LrScaling.NONE or math.isclose(space.script.step_growth(numbers), 1):
-        return ""
-    if lr.is_in_doubt:
-        return (
-            "no trial saw the end of the warm-up; if the script scales its learning rate itself, pass --lr-scaling none"
-        )
-    is_left = lr.has_own_rule and lr.expected(numbers) in (None, lr.default)
-    is_unproven = (
-        lr.state is LrState.UNPROVEN or lr.unconfirmed or (lr.reads_variable and not (numbers.lr or lr.settings))
-    )
-    if is_left or (is_unproven and not space.task.options.lr_arg):
-        return "to allow more, name the learning rate's setting with --lr-arg NAME, or pass --lr-scaling none"
-    return ""
-
-
-def _most_growth(space: Space) -> Bound:
-    script = space.script
-    steps = script.total_steps(script.as_written) or 0
-    growth = cost.safe_growth(steps)
-    if cost.curve_of(script) is cost.Curve.FIXED_WARM_UP:
-        most = max(int(steps * _MOST_OF_A_WARM_UP / cost.warm_up_steps(script)), 1)
-        if most < growth:
-            return Bound(space.full_size * most, "a warm-up that cannot be moved, and would take too much of the run")
-    bears = f"bear a global batch {growth} times as large" if growth > 1 else "are too few for a larger global batch"
-    return Bound(
-        space.full_size * growth, f"the run's length: {count(steps, 'step')} {bears if steps > 1 else 'in all'}"
-    )
-
-
-def _keeps_the_samples(space: Space, size: int) -> bool:
-    """A loader may drop more of a larger last batch, and a script may derive its epochs from the size."""
-    script = space.script
-    then, now = script.total_samples(script.as_written), script.total_samples(space.to_launch(size))
-    return bool(then and now and abs(now / then - 1) <= _SAMPLE_TOLERANCE)
-
-
 def _explained(done: Done) -> Done:
     """Adds the gain in time, what else would have fitted, and any change of the global batch that was forced."""
     script, numbers = done.space.script, done.candidate
     growth, steps, warnings = script.step_growth(numbers), script.total_steps(script.as_written), done.warnings
-    is_chosen = (
-        growth > 1 and not (_adapters(done.space) or _obstacle(done.space)) and growth <= cost.safe_growth(steps or 0)
-    )
+    is_chosen = 1 < growth <= cost.safe_growth(steps or 0) and not growth_limits.obstacle(done.space)
     if not (math.isclose(growth, 1) or is_chosen or done.space.total):
         own = script.batch.default * (script.accumulation.steps or 1) * script.evidence.replicas
         option = _option_against(done.space)
