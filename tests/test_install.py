@@ -30,4 +30,4 @@ def test_the_wheel_runs_outside_the_checkout(project, tmp_path):
 def test_the_demo_grows_the_batch_and_learns(plain):
     done = plain.run(REPOSITORY / "scripts/demo")
     assert "8 -> 32 on each device, limited by the run's length" in done.err
-    assert float(re.findall(r"accuracy ([\d.]+)%", done.out)[-1]) > 98  # The script alone ends near 99%.
+    assert float(re.findall(r"accuracy ([\d.]+)%", done.out)[-1]) > 98  # The script alone ends at 98.3%.
