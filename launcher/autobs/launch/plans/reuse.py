@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autobs.core import variables
 from autobs.core.errors import LaunchError, UsageError
+from autobs.launch.configs import copies
 from autobs.launch.job import Job
 from autobs.launch.plans import sources
 from autobs.planning import recheck, retry
@@ -52,7 +53,7 @@ def decision_of(stored: Stored, job: Job, run: Callable[[Try], Trial], progress:
 
     share = _RESUMED_MARGIN_SHARE if stored.continues_a_run else 1
     trial = run(Try(decision.candidate, "the stored plan must still set what it states", share))
-    same_paths.check_stored(trial, job.task(None).lines_to_edit(decision.edits))
+    same_paths.check_stored(trial, copies.lines_to_edit(job.args, decision.edits))
     if trial.maybe_too_large and stored.loads_a_checkpoint:
         return _fitted(decision, job, run, progress, trial)
     if trial.maybe_too_large and not stored.continues_a_run and decision.peak_bytes:
