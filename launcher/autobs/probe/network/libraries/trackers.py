@@ -92,6 +92,8 @@ def guard_clearml(clearml: ModuleType) -> None:
             if is_of_class:
                 setattr(kind, name, staticmethod(vars(kind)[name]))
     force(clearml.Dataset, "get", _dont_populate_runtime_props=True)  # An offline task has none.
+    # Its reporting process can miss the order to stop, and `close` then waits for ever. Threads have a timeout.
+    clearml.Task._report_subprocess_enabled = False
 
 
 def guard_mail(smtplib: ModuleType) -> None:
