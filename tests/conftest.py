@@ -3,7 +3,6 @@ import os
 import subprocess
 import sysconfig
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -19,24 +18,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--deadline", type=float, help="skip the tests that would start after this Unix time")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    lines = Path(__file__).with_name("extended.txt").read_text().splitlines()
-    names = {line for line in lines if line and not line.startswith("#")}
-    for item in items:
-        if names & {item.name, item.originalname}:
-            item.add_marker("extended")
-    if config.getoption("deadline"):  # The tests that guard the user's files go first, then those of the measurements.
-        items.sort(key=lambda item: ("/sandbox/" not in item.nodeid, "/probe/" not in item.nodeid))
-
-
 def pytest_runtest_setup(item):
-    if (deadline := item.config.getoption("deadline")) and time.time() > deadline:
-        pytest.skip("the deadline has passed")
     if item.get_closest_marker("slurm") and not os.environ.get("SLURM_CONF"):
         pytest.skip("SLURM_CONF names no cluster")
     if item.get_closest_marker("gpu"):
@@ -47,10 +29,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     # pytest's own folders are too long for the sockets of loader workers.
     with tempfile.TemporaryDirectory() as temp:
         project = Project(tmp_path, Path(temp))
+        if any(map(request.node.get_closest_marker, ("cold", "gpu", "slurm"))):
+            project.preloaded = None
         yield project
         for process in project.processes():
             with contextlib.suppress(psutil.Error):

@@ -1,21 +1,35 @@
 """A model of a training script, which stands in for the trial runner and drives the real planner in milliseconds."""
 
+import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autobs import api
 from autobs.core import variables
 from autobs.core.arguments import Setting
 from autobs.core.oom import Cause
-from autobs.core.protocol import Climb, Event, Failure, Loader, Mark, Memory, ParamGroup, Report, Stage, Timeline
+from autobs.core.protocol import (
+    Climb,
+    Failure,
+    Loader,
+    Memory,
+    ParamGroup,
+    Phase,
+    Report,
+    Sighting,
+    Stage,
+    Step,
+    Usage,
+    Use,
+)
 from autobs.planning.conclusion import decision_from
 from autobs.planning.diagnostics.progress import Progress
 from autobs.planning.goals import goal_for
 from autobs.planning.options import Options
-from autobs.planning.script.task import Task
-from autobs.planning.search.trial_log import TrialLog
-from autobs.planning.trial import Trial
-from autobs.probe.training import counting
+from autobs.planning.plan import Plan
+from autobs.planning.task import Task
+from autobs.planning.trial_log import TrialLog
+from autobs.planning.trials.trial import Trial
 
 BUDGET = 10**9
 UNUSED_LR = 0.001  # The optimizer's own default.
@@ -64,7 +78,6 @@ class FakeScript:
     eval_room: int = 10**9
     resting: float = 0.2  # The share of memory that does not grow with the size.
     saturates_at: int = 32  # A larger batch gives no more samples a second.
-    steps_in_a_moment: int = 0  # How many more steps a trial can afford to watch.
     cause: Cause = Cause.MEMORY
     climb: str = "impossible"  # Or it "works", "fails" on the first larger batch, or "misleads" with half the slope.
     batch_seconds: float = 0.0001  # For each sample, once the device is saturated.
@@ -84,20 +97,21 @@ class FakeScript:
 
     # The run ends at the first of these. Like the numbers above, each is a setting's name or a constant.
     epochs: object = None
-    has_range: bool = False  # Whether a `range` in its source counts the epochs.
+    has_range: bool = False  # Whether a `range` counts a constant number of epochs, and the steps of a budget.
+    epochs_in_time: int = 1000  # How many a trial can end before its patience does.
     budget: object = None
     budget_counts_batches: bool = False
     warm_up_steps: str | None = None
 
     trials: list = field(default_factory=list)  # Each trial's arguments, what it trained with, and whether it fit.
 
-    def plan(self, pinned=None, guess=None, progress=None, **options):
+    def plan(self, pinned=None, earlier=None, lowered=None, progress=None, **options):
         options = Options(**{"goal": "largest"} | options)  # Pass None for the default goal.
-        goal = goal_for(options, pinned)
-        task = Task(self.typed, options, self.world, goal.keeps_global_batch, guess, goal.balances)
-        with TrialLog(options, goal, progress or Progress()) as log:
+        goal = goal_for(options, pinned, earlier)
+        task = Task(self.typed, options, self.world, goal.keeps_global_batch, goal.balances, earlier, lowered)
+        with TrialLog(options, progress or Progress()) as log:
             done = api.search(task, goal, log, self.run)
-        return decision_from(done, log.rows(done.space.script))
+        return Plan.of(decision_from(done, log.rows(done.space.script)), (), "LINE")
 
     @property
     def epoch(self):
@@ -155,31 +169,9 @@ class FakeScript:
         epochs, steps = divmod(min(limits), math.ceil(batches / run.accum))
         return min(limits), epochs * self.epoch + steps * run.accum * run.size
 
-    def timeline(self, candidate, config, run):
-        """The report's fields for how far the trial came."""
-        if not (self.epochs or self.budget):
-            return {}
-        budget = self.number(self.budget, candidate) or math.inf
-        batches = budget if self.budget_counts_batches else budget * run.accum
-        seen = {"loop_limits": (budget,), "step_limits": (batches // run.accum,)} if self.budget else {}
-        if config.is_short_run:
-            peak = self.number(self.warm_up_steps, candidate) or math.inf
-            is_seen = peak < min(config.steps, batches / run.accum)
-            seen["marks"] = (Mark(Event.LR_PEAK, peak, peak * run.accum),) if is_seen else ()
-            if batches < config.steps * run.accum:
-                return {"steps": batches // run.accum, "timeline": Timeline(batches, has_ended=True, **seen)}
-        epochs = self.number(self.epochs, candidate) or math.inf
-        affordable = min(config.counting_seconds * max(self.steps_in_a_moment, 0.5), config.most_epochs)
-        seen["is_counting"] = config.is_short_run and config.counting_seconds > 0
-        if self.has_range and epochs <= 2000 and (affordable or not config.is_short_run):
-            seen["epochs_in_range"] = epochs
-        seen |= {"epochs": min(epochs, int(affordable) + 1), "ran_all_steps": config.is_short_run}
-        seen |= dict.fromkeys(("has_ended", "ended_with_epoch"), epochs <= affordable)
-        return {"timeline": Timeline(**seen)} | ({"steps": config.steps} if config.is_short_run else {})
-
     def run(self, candidate, config):
         """The trial runner."""
-        trial = Trial(candidate, Report(**self.report(candidate, config)), ranks=self.world)
+        trial = Trial(candidate, Report(**self.report(candidate, config)), ranks=self.world, config=config)
         self.trials.append((self.args(candidate), self.training(candidate), trial.fits))
         return trial
 
@@ -203,7 +195,7 @@ class FakeScript:
             "loader": Loader(run.size, self.samples, self.epoch, drop_last=False),
             "other_loaders": (Loader(run.second_size, 10**8, None, False),) if run.second_size else (),
             "datasets": 1,
-            "groups": self.groups(candidate, run, steps=0),
+            "groups": self.groups(candidate, run, has_stepped=False),
             "memory": self.memory(min(run.size, self.room)),
         }
         if not self.has_length:
@@ -212,32 +204,24 @@ class FakeScript:
             seen["loader"] = Loader(run.size, self.samples, batches * run.size, False, batches)
         if run.size > self.room:
             return seen | {"failure": Failure(self.cause, "out of memory")}
-        steps = self.steps(run.accum, batches, min(self.watched(config), 64) if config.watches else 3)
-        accum = counting.count(steps)
+        steps, has_ended = self.recording(candidate, config, run)
         seen |= {
-            "steps": len(steps),
+            "steps": steps,
             "settled": True,
-            "step_seconds": (run.accum * self.seconds(run.size),) * config.timed_steps,
-            "batch_seconds": self.seconds(run.size),
-            "grad_accum": accum.batches,
-            "accum_is_sure": accum.is_sure,
-            "groups": self.groups(candidate, run, steps=self.watched(config)),
+            "groups": self.groups(candidate, run, has_stepped=True),
             "data_keys": tuple(str(rank // self.model_parallel) for rank in range(self.world)),
         }
-        if config.climb and self.climb != "impossible" and not (self.token_budget or self.second_batch):
+        if Phase.CLIMB in config.phases and self.climb != "impossible" and not (self.token_budget or self.second_batch):
             seen["climb"] = self.climbed(config.climb, run)
             if seen["climb"].failure:
-                return seen
-        seen |= self.timeline(candidate, config, run)
+                return seen | {"steps": steps[:5], "uses": tuple(self.uses(candidate, steps[:5]))}
+        seen |= {"epochs": steps[-1].epoch, "uses": tuple(self.uses(candidate, steps)), "has_ended": has_ended}
+        seen["ended_with_epoch"] = has_ended and steps[-1].epoch == self.number(self.epochs, candidate)
         if self.eval_batch:
             seen |= {"evaluated": True, "eval_batch_size": values[self.eval_batch]}
             if values[self.eval_batch] > self.eval_room:
                 return seen | {"stage": Stage.EVALUATING, "failure": Failure(Cause.MEMORY, "out of memory")}
         return seen
-
-    def watched(self, config):
-        """The steps that a trial takes of a long warm-up."""
-        return 64 if config.watches_by_steps else 3 + self.steps_in_a_moment
 
     def memory(self, size):
         load = self.resting + (1 - self.resting) * size / self.room
@@ -261,24 +245,66 @@ class FakeScript:
             return Climb(rungs[:1], feeding=sizes[1], failure=Failure(Cause.OTHER, "RuntimeError: invalid shape"))
         return Climb(rungs, rungs * 2 if config.is_timed else ())
 
-    def groups(self, candidate, run, steps):
+    def groups(self, candidate, run, has_stepped):
+        built = [lr if self.builds_with_lr else UNUSED_LR for lr in self.built_lrs(candidate, run.size)]
+        bases = [peak if has_stepped and self.has_scheduler else None for peak in run.lrs]
+        return tuple(ParamGroup(lr, lr == UNUSED_LR, base) for lr, base in zip(built, bases, strict=True))
+
+    def warm_up_length(self, candidate):
+        run = self.training(candidate)
         length = max(int(self.warm_up(math.ceil(self.batches(run.size) / run.accum))), 1) if self.warm_up else 1
-        length = self.number(self.warm_up_steps, candidate) or length
-        groups = []
-        for built, peak in zip(self.built_lrs(candidate, run.size), run.lrs, strict=True):
-            built = built if self.builds_with_lr else UNUSED_LR
-            lrs = [peak * min(step / length, 1) for step in (1, 2, 3, steps)] if steps else []
-            base = built if steps and self.has_scheduler else None
-            is_rising = 0 < steps <= length
-            groups.append(ParamGroup(built, built == UNUSED_LR, base, tuple(lrs[:3]), max(lrs, default=0), is_rising))
-        return tuple(groups)
+        return self.number(self.warm_up_steps, candidate) or length
+
+    def recording(self, candidate, config, run):
+        """The steps of the phases that `config` asks for, and whether the run ended in them."""
+        lengths, epochs = config.phases, self.number(self.epochs, candidate) or math.inf
+        phases = [
+            each for each in (Phase.WARM_UP, Phase.WORST_BATCH, Phase.TIMING) for _ in range(lengths.get(each, 0))
+        ]
+        watched = min(lengths.get(Phase.WATCH, 0), math.ceil((config.watched_batches or 10**9) / run.accum))
+        phases += [Phase.WATCH] * (watched - len(phases))
+        natural = self.steps(run.accum, self.batches(run.size), len(phases))
+        steps = [replace(step, phase=phase) for step, phase in zip(natural, phases, strict=True)]
+        last = {Phase.EPOCH_ENDS: max(min(lengths[Phase.EPOCH_ENDS] + 1, epochs), steps[-1].epoch + 1)}
+        last[Phase.EPOCH_COUNT] = min(lengths.get(Phase.EPOCH_COUNT, -1), self.epochs_in_time) + 1
+        for phase, epoch in last.items():
+            numbers = range(steps[-1].epoch + 1, epoch + 1)
+            steps += [Step(run.accum, opens_epoch=True, phase=phase, epoch=number) for number in numbers]
+        budget = self.number(self.budget, candidate) or math.inf
+        budget /= run.accum if self.budget_counts_batches else 1
+        warm_up, seconds = self.warm_up_length(candidate), run.accum * self.seconds(run.size)
+        taken = tuple(
+            replace(step, lrs=tuple(lr * min(number / warm_up, 1) for lr in run.lrs), seconds=seconds)
+            for number, step in enumerate(steps, 1)
+            if number <= budget and step.epoch <= epochs
+        )
+        return taken, len(taken) < len(steps)
+
+    def uses(self, candidate, steps):
+        """What it sets its numbers against."""
+        batches = list(itertools.accumulate(step.batches for step in steps))
+        numbers = range(1, len(steps) + 1)
+
+        def use(line, usage, source, counters):
+            number, names = self.number(source, candidate), (source.lstrip("-"),) if isinstance(source, str) else ()
+            seen = [Sighting(batches[index], steps[index].epoch, number, counter) for index, counter in counters]
+            return Use(f"train.py:{line}", usage, names, (*seen[:4], *seen[4:][-1:]))
+
+        if self.epochs and (self.has_range or isinstance(self.epochs, str)):
+            firsts = {step.epoch - 1: index for index, step in reversed(list(enumerate(steps)))}
+            yield use(1, Usage.LOOP, self.epochs, sorted((index, epoch) for epoch, index in firsts.items()))
+        if self.budget:
+            counters = list(enumerate(batches if self.budget_counts_batches else numbers))
+            yield use(2, Usage.LOOP if self.has_range and not self.epochs else Usage.STOP, self.budget, counters)
+        if self.warm_up_steps:
+            yield use(3, Usage.SPAN, self.warm_up_steps, enumerate(numbers))
 
     def steps(self, accum, batches, wanted):
         """Its first optimizer steps, with the ends of epochs that they meet."""
         steps, to_skip, in_step, marks = [], self.skipped_steps, 0, {}
-        for drawn in range(10**6):
-            index = drawn % batches
-            if index == 0:
+        for drawn in itertools.count():
+            epoch, index = divmod(drawn, batches)
+            if index == 0 and drawn:
                 marks |= {"opens_epoch": True, "spans_epochs": in_step > 0}
             if index == batches - 1:
                 marks["closes_epoch"] = True
@@ -289,7 +315,7 @@ class FakeScript:
                 "index % n == 0": index % accum == 0,
             }[self.leftovers]
             if is_due and (to_skip := to_skip - 1) < 0:
-                steps.append(counting.Step(in_step, **marks))
+                steps.append(Step(in_step, epoch=epoch + 1, **marks))
                 in_step, marks = 0, {}
             if len(steps) == wanted:
                 break

@@ -26,7 +26,7 @@ def random_case(random):
     script.room = random.choice([3, 5, 40, 333, 333, 10**4])
     script.resting, script.saturates_at = random.uniform(0.05, 0.8), random.choice([4, 64, 512])
     script.cause = random.choice([Cause.MEMORY, Cause.MEMORY, Cause.AMBIGUOUS])
-    script.steps_in_a_moment = random.choice([0, 5, 500])
+    script.epochs_in_time = random.choice([0, 5, 500])
     script.model_parallel = random.choice([1, 1, 1, min(2, script.world), script.world])
 
     def sometimes(share):

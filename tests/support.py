@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+import zygote
+
 REPOSITORY = Path(__file__).parent.parent
 LAUNCH = str(Path(sys.executable).with_name("autobs-launch"))
 PATIENCE_SECONDS = 900  # Only a hang comes near it. The self-test takes over 300 s on two busy cores.
@@ -45,6 +47,7 @@ class Project:
         self.root.mkdir()
         self.home.mkdir()
         self.spawned = []
+        self.preloaded = ()  # More modules for the zygote to import, or None to do without it.
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self.env |= {"HOME": str(self.home), "TMPDIR": str(temp), "CUDA_VISIBLE_DEVICES": ""}
         self.env["AUTOBS_GOAL"] = "largest"  # Most tests are of the search for memory, and their runs are short.
@@ -69,7 +72,12 @@ class Project:
     def spawn(self, *command, env=None, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         words = list(map(str, command))
-        process = subprocess.Popen(words, cwd=self.root, env=self.env | (env or {}), **pipes | options)
+        options = pipes | options | {"cwd": self.root, "env": self.env | (env or {})}
+        is_usual = zygote.AT_IMPORT.items() <= options["env"].items() and "PYTHONPATH" not in options["env"]
+        if words[0] == LAUNCH and self.preloaded is not None and is_usual and "preexec_fn" not in options:
+            process = zygote.popen(words, self.preloaded, **options)
+        else:
+            process = subprocess.Popen(words, **options)
         self.spawned.append(process)
         return process
 
@@ -93,11 +101,11 @@ class Project:
         return done.err
 
     def processes(self):
-        """All that this project has started and that still runs, known by its home."""
+        """All that this project has started and that still runs, known by its home or its folder."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("HOME") == str(self.home):
+                if process.environ().get("HOME") == str(self.home) or process.cwd() == str(self.root):
                     found.append(process)
         return found
 
@@ -116,7 +124,7 @@ def finish(process, status=0):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS / 3
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

@@ -48,10 +48,3 @@ def test_an_error_is_of_the_public_class(words, said, tmp_path, monkeypatch):
     with pytest.raises(autobs.LaunchError, match=said) as raised:
         autobs.plan(words)
     assert raised.value.hint
-
-
-def test_the_entry_point_is_still_where_the_first_release_had_it():
-    from autobs.cli.main import main
-    from autobs.launch.main import main as released
-
-    assert released is main

@@ -4,7 +4,6 @@ import pytest
 
 from autobs.cli.option_table import OPTIONS
 from autobs.planning import goals
-from autobs.planning.plan import Plan
 from fake_script import FakeScript
 from support import REPOSITORY
 
@@ -38,7 +37,7 @@ def test_the_options_page_matches_the_command(project):
 def test_every_key_of_the_json_is_documented():
     page = (REPOSITORY / "docs/plans.md").read_text().partition("## The keys\n")[2]
     tables = [re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\| (.*?) \|", part))) for part in page.split("###")]
-    plan = Plan.of(FakeScript().plan(), ()).to_dict()
+    plan = FakeScript().plan().to_dict()
     edit = plan["edits"][0]
     assert list(map(set, tables)) == [plan.keys(), edit.keys() | edit["setting"].keys(), plan["trials"][0].keys()]
 

@@ -1,4 +1,4 @@
-"""--explain, and the rule that a newer option never takes a word away from a script."""
+"""--explain, and the rule that an option of ours never takes a word away from a script."""
 
 import re
 from pathlib import Path
@@ -23,9 +23,17 @@ def test_it_explains_a_search_that_fails(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["'--explain'", "'--' + 'explain'"], ids=["in its source", "in another module"])
-def test_a_script_that_defines_it_gets_it(project, name):
-    project.toy(options=f"parser.add_argument({name}, action='store_true')")
+@pytest.mark.parametrize(
+    "parse",
+    [
+        "parser.add_argument('--explain', action='store_true'); parser.parse_args()",
+        "from absl import flags; flags.DEFINE_bool('explain', False, ''); flags.FLAGS(os.sys.argv)",
+        "import fire; fire.Fire(lambda explain=False: None)",
+    ],
+    ids=["argparse", "absl", "fire"],
+)
+def test_a_script_that_defines_it_gets_it(project, parse):
+    project.toy(parse=f"args = parser.parse_args([]); {parse}")
     assert script_args(project.plan("train.py", "--goal", "fit", "--explain")) == ["--explain"]
 
 
@@ -39,14 +47,3 @@ def test_a_plan_that_passed_it_to_the_script_still_does(project):
     project.write("train.py", "")
     project.write("plan.json", STORED_PLAN.read_text().replace('"train.py",', '"train.py", "--explain",'))
     assert "--explain" in script_args(project.plan("train.py", "--nproc", 2, "--plan", "plan.json", "--explain"))
-
-
-@pytest.mark.parametrize(
-    ("source", "is_passed"),
-    [('flags.DEFINE_bool("explain", False, "")', True), ("def main(explain=False): ...", True), ("", False)],
-)
-def test_without_a_known_parser_the_source_tells_or_the_user_is_warned(project, source, is_passed):
-    project.write("tasks/train.py", source)
-    project.write("plan.json", STORED_PLAN.read_text())
-    done = project.launch("-m", "tasks.train", "--nproc", 2, "--plan", "plan.json", "--dry-run", "--explain")
-    assert ("--explain" in done.command, "was not passed to the script" in done.err) == (is_passed, not is_passed)

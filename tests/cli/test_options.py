@@ -36,14 +36,22 @@ def test_the_command_line_wins_then_variables_then_files(folder):
         b'nproc = 8\nlr-scaling = "linear"\nmemory-limit = "2GiB"\n',
         b'\xef\xbb\xbfnproc = "8"\r\nlr_scaling = "Linear"\r\nmemory_limit = "2 GiB"\r\n',
         'nproc\xa0=\xa08\xa0\n\xa0lr-scaling = "linear"\nmemory-limit = "2\xa0GiB"'.encode(),
-        b'[tool.autobs] # caf\xe9\nNPROC = 8.0\nlr-scaling = " LINEAR "\nmemory-limit = "2g"',
-        'nproc_per_node = 8\nlr-scaling = "linear"\nmemory-limit = 2147483648'.encode("utf-16"),
+        b'[tool.autobs] # cafe\nNPROC = 8.0\nlr-scaling = " LINEAR "\nmemory-limit = "2g"',
+        'nproc_per_node = 8\nlr-scaling = "linear"\nmemory-limit = 2147483648'.encode(),
     ],
 )
 def test_a_file_as_people_save_it(folder, saved):
     (folder / "mine.toml").write_bytes(saved)
     expected = Options(nproc=8, lr_scaling=LrScaling.LINEAR, memory_limit=2**31, settings="mine.toml")
     assert gather("--settings", "mine.toml") == expected
+
+
+@pytest.mark.parametrize("name", ["autobs.toml", "pyproject.toml"])
+@pytest.mark.parametrize("encoding", ["utf-16", "gbk"])
+def test_a_file_in_another_encoding_is_named(folder, name, encoding):
+    (folder / name).write_text("[tool.autobs]  # 设置\nnproc = 8", encoding=encoding)
+    with pytest.raises(UsageError, match=f"{name} is not UTF-8"):
+        gather()
 
 
 @pytest.mark.parametrize(

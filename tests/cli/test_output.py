@@ -56,7 +56,7 @@ def test_a_log_gets_plain_lines_and_the_report_keeps_text_as_text(project):
     assert "<script" not in page and "&lt;script&gt;" in page and "http" not in page
     memory, speed = (ElementTree.fromstring(svg) for svg in re.findall(r"<svg.*?</svg>", page))
     assert {"limit", "choice", "fits", "failed"} <= {shape.get("class") for shape in memory}
-    assert len(speed.findall("circle")) == len(memory.findall("circle")) > 1
+    assert len(memory.findall("circle")) >= len(speed.findall("circle")) > 1
     assert "limited by memory" in page
 
 

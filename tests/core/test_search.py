@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from autobs.core.search import FREE_PREDICTIONS, WORTHWHILE_GAIN, Guess, Result, largest_fit, next_size, predict
+from autobs.core.search import FREE_PREDICTIONS, WORTHWHILE_GAIN, Result, largest_fit, next_size, predict
 from autobs.core.sizes import Sizes
 
 SIZES = st.builds(
@@ -13,12 +13,11 @@ SIZES = st.builds(
     st.integers(0, 10**6),
     st.sampled_from([1, 1, 8, 7]),
 )
-GUESSES = st.none() | st.builds(Guess, st.integers(-5, 10**7), st.none() | st.floats(0, 2))
 
 
-def search(trial, sizes, default, guess=None):
+def search(trial, sizes, default):
     results = [trial(default)]
-    while size := next_size(results, sizes, guess):
+    while size := next_size(results, sizes):
         assert size in sizes and size not in [result.size for result in results]
         results.append(trial(size))
         assert len(results) < 100
@@ -35,21 +34,21 @@ def gpu(maximum, resting=0.1, flat=0.0, noise=lambda size: 1):
     return trial
 
 
-@given(SIZES, st.integers(1, 5000), GUESSES, st.randoms(use_true_random=False))
-def test_whatever_the_answers_it_ends_in_bounds_with_a_size_that_passed(sizes, default, guess, random):
+@given(SIZES, st.integers(1, 5000), st.randoms(use_true_random=False))
+def test_whatever_the_answers_it_ends_in_bounds_with_a_size_that_passed(sizes, default, random):
     def trial(size):
         return Result(size, random.random() < 0.6, random.choice([None, random.random() * 1.2]), random.random() / 2)
 
-    best, results = search(trial, sizes, default, guess)
+    best, results = search(trial, sizes, default)
     if best is not None:
         assert best in sizes
         assert {result.fits for result in results if result.size <= best} == {True}
         assert best in [result.size for result in results]
 
 
-@given(SIZES, st.integers(1, 5000), st.floats(0.01, 0.8), st.none() | st.builds(Guess, st.integers(1, 10**7)))
-def test_the_top_of_the_range_is_tried(sizes, default, resting, guess):
-    best, _ = search(gpu(10**8, resting), sizes, default, guess)
+@given(SIZES, st.integers(1, 5000), st.floats(0.01, 0.8))
+def test_the_top_of_the_range_is_tried(sizes, default, resting):
+    best, _ = search(gpu(10**8, resting), sizes, default)
     assert best == sizes.at_most(sizes.high)
 
 
@@ -82,12 +81,10 @@ def test_without_measurements_it_bisects(maximum, default):
 
 
 @given(st.integers(30, 10**5), st.integers(1, 25), st.floats(0.01, 0.5))
-def test_affine_memory_takes_three_trials_and_two_with_a_guess(maximum, default, resting):
+def test_affine_memory_takes_three_trials(maximum, default, resting):
     assume(default < maximum * 0.8)
     best, results = search(gpu(maximum, resting), Sizes(1, 10**6), default)
     assert best >= 0.9 * maximum and len(results) <= 3
-    again, results = search(gpu(maximum, resting), Sizes(1, 10**6), default, Guess(best, results[-1].load))
-    assert (again, len(results)) == (best, 2)
 
 
 def test_a_pass_above_a_failure_is_not_trusted():

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from autobs.core import speed
 from autobs.core.search import Result
 from autobs.core.sizes import Sizes
+from autobs.train.common import doubling
 
 ANY_SIZE = Sizes(1, 1000)
 RISING = {8: 100, 16: 140, 32: 180, 64: 200, 128: 200, 256: 200, 512: 200}
@@ -13,10 +14,10 @@ RISING = {8: 100, 16: 140, 32: 180, 64: 200, 128: 200, 256: 200, 512: 200}
 def search(rate_of, sizes=ANY_SIZE, start=8):
     """The sizes tried and the choice. `rate_of(size, trial)` is samples a second, or None if it does not fit."""
     results = []
-    while size := speed.next_to_time(results, sizes, start):
+    while size := doubling.next_to_time(results, sizes, start):
         rate = rate_of(size, len(results))
         results.append(Result(size, bool(rate), step_seconds=(size / rate,) * 7 if rate else ()))
-    return [result.size for result in results], speed.fastest(results, sizes)
+    return [result.size for result in results], doubling.fastest(results, sizes)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_whatever_the_timings_it_ends_with_a_size_that_never_failed(start, rando
         return random.uniform(1, 3) if random.random() < 0.9 else failed.append(size)
 
     tried, choice = search(rate_of, start=start)
-    assert max(map(tried.count, tried)) <= speed.MOST_TIMINGS
+    assert max(map(tried.count, tried)) <= doubling.MOST_TIMINGS
     assert choice is None or (choice in tried and all(choice < size for size in failed))
 
 
@@ -77,7 +78,7 @@ def rates_of(results):
 @given(st.lists(st.floats(0.2, 5), min_size=1, max_size=12))
 def test_the_speed_of_the_machine_in_each_round_does_not_change_the_choice(paces):
     timings = [turn(size, rate * pace) for pace in paces for size, rate in RISING.items()]
-    assert speed.fastest(speed.estimates(timings, ANY_SIZE, 8), ANY_SIZE) == 64
+    assert speed.smallest_near_best(speed.estimates(timings, ANY_SIZE, 8)).size == 64
 
 
 @given(st.integers(0, 3 * len(RISING) - 1), st.floats(0.1, 10))
@@ -97,14 +98,3 @@ def test_only_allowed_sizes_between_the_timed_ones_are_estimated():
     timings = [turn(size, 100) for size in (8, 16, 32, 64)]
     assert rates_of(speed.estimates(timings, Sizes(1, 1000, multiple=12), 8)) == {12: 100, 24: 100, 60: 100}
     assert speed.estimates([], ANY_SIZE, 8) == []
-
-
-@pytest.mark.parametrize(("share", "is_contradicted"), [(1, False), (0.5, False), (0.3, True)])
-def test_only_a_far_slower_trial_contradicts_its_estimate(share, is_contradicted):
-    estimated = [turn(size, rate) for size, rate in RISING.items()]
-    assert speed.contradict([turn(64, RISING[64] * share)], estimated) == is_contradicted
-
-
-@pytest.mark.parametrize(("rates", "is_worth_it"), [([100], True), ([100, 130], True), ([100, 130, 140], False)])
-def test_a_further_doubling_is_worth_timing_only_after_a_clear_gain(rates, is_worth_it):
-    assert speed.may_gain_more([turn(8 * 2**power, rate) for power, rate in enumerate(rates)]) == is_worth_it

@@ -89,6 +89,7 @@ def test_lightning_with_a_validation_every_100_batches(project):
     assert project.launch(*line.split(), *every_100.split()).runs[0]["size"] == 32
 
 
+@pytest.mark.cold
 def test_accelerate_launch(project):
     shutil.copytree(PROGRAMS, project.root, dirs_exist_ok=True)
     project.env["PATH"] = f"{Path(LAUNCH).parent}:{project.env['PATH']}"
@@ -101,6 +102,7 @@ def test_accelerate_launch(project):
     assert [(run["rank"], run["size"], run["lr"]) for run in done.runs] == [(0, 16, 0.01), (1, 16, 0.01)]
 
 
+@pytest.mark.cold
 def test_lightning_starts_its_own_ranks(project):
     shutil.copytree(PROGRAMS, project.root, dirs_exist_ok=True)
     (project.root / "record.py").write_text((PROGRAMS / "record.py").read_text().replace("RANK", "LOCAL_RANK"))

@@ -15,7 +15,7 @@ def but_for_trials(plan):
 def test_an_unchanged_command_takes_one_trial_and_gets_the_same_plan(project):
     project.toy()
     cold = project.plan("train.py", *UP_TO_32)
-    warm = project.plan("train.py", *UP_TO_32, env={"SLURM_TASK_PID": "7"})
+    warm = project.plan("train.py", *UP_TO_32, env={"SLURM_TASK_PID": "7", "NEVER_READ": "1"})
     assert outcomes(warm) == [(32, "fits")]
     assert but_for_trials(warm) == but_for_trials(cold)
 
@@ -31,13 +31,21 @@ def test_a_default_that_our_edit_would_hide_is_read_anew(project):
 
 
 @pytest.mark.slow
-def test_a_change_that_only_a_trial_shows_starts_a_new_search(project):
+def test_more_data_starts_a_new_search(project):
     project.toy(dataset="dataset = list(torch.randn(16 * len(os.listdir('data')), 4))")
     project.write("data/first", "")
     assert project.plan("train.py", *UP_TO_32)["batch_size"] == 16
     project.write("data/second", "")
     plan = project.plan("train.py", *UP_TO_32)
-    assert (outcomes(plan)[:2], plan["batch_size"]) == ([(16, "fits"), (8, "fits")], 32)
+    assert outcomes(plan) == [(8, "fits"), (32, "fits")]
+
+
+@pytest.mark.slow
+def test_a_variable_that_torch_reads_natively_starts_a_new_search(project):
+    project.toy()
+    project.plan("train.py", *UP_TO_32)
+    plan = project.plan("train.py", *UP_TO_32, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    assert outcomes(plan)[0] == (8, "fits")
 
 
 @pytest.mark.slow

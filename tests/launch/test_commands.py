@@ -12,6 +12,7 @@ import pytest
 from autobs.launch.system import ports
 from support import LAUNCH, UP_TO_32, finish, outcomes, wait_for
 
+pytestmark = pytest.mark.cold
 slow = pytest.mark.slow
 TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node"
 ALONE = "os.environ |= {'RANK': '0', 'WORLD_SIZE': '1', 'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': '0'}"

@@ -89,12 +89,35 @@ def test_only_the_digits_change(tmp_path):
     assert edited(tmp_path, "a.toml", TEXTS["toml"], train_batch_size=32) == TEXTS["toml"].replace("8", "32")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("suffix", TEXTS)
-def test_a_file_as_windows_saves_it(tmp_path, suffix, encoding):
-    saved = TEXTS[suffix].replace("\n", "\r\n").encode(encoding)
+def test_a_file_as_windows_saves_it(tmp_path, suffix):
+    saved = TEXTS[suffix].replace("\n", "\r\n").encode("utf-8-sig")
     clean = edited(tmp_path, f"a.{suffix}", TEXTS[suffix], train_batch_size=32)
     assert edited(tmp_path, f"a.{suffix}", saved, train_batch_size=32) == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gbk"])
+def test_a_file_in_another_encoding_is_named_and_never_edited(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_text("name: 模型\nbatch_size: 8", encoding=encoding)
+    configs = files.read_all([str(tmp_path / "a.yaml")])
+    assert not configs.settings and "is not UTF-8" in configs.problems[0]
+
+
+@slow
+def test_an_old_copy_goes_once_no_stored_plan_names_it(project):
+    def copies_after(*options):
+        for path in project.root.glob("configs/run.autobs-*"):
+            os.utime(path, (0, 0))
+        project.plan("train.py", *options, "--", "--config", "configs/run.yaml")
+        return sorted(re.search(r"&size (\d+)", path.read_text())[1] for path in project.root.glob("configs/run.a*"))
+
+    project.toy(**READS)
+    project.write("configs/run.yaml", TEXTS["yaml"])
+    project.write("base.txt", "included")
+    project.write("configs/run.autobs-12345678.yaml", "edited_by_hand: &size 99")
+    assert copies_after("--max-batch-size", 16) == ["16", "99"]
+    assert copies_after("--max-batch-size", 24, "--no-cache") == ["16", "24", "99"]
+    assert copies_after(*UP_TO_32) == ["16", "32", "99"]
 
 
 @pytest.mark.parametrize(

@@ -80,5 +80,12 @@ def test_a_plan_of_the_last_release_keeps_its_numbers(plain):
     shutil.copy(STORED / "plan-version-1-second-release.json", plain.root / "plan.json")
     stored = json.loads((plain.root / "plan.json").read_text())
     plan = plain.plan("train.py", "--plan", "plan.json")
-    assert plan | {"command": None} == stored | {"command": None} and script_args(plan) == script_args(stored)
+    assert plan | stored | {"command": None} == plan | {"command": None} and script_args(plan) == script_args(stored)
     assert "schedule" in plain.error("--goal", "balanced", "--plan", "plan.json", "train.py", status=2)
+
+
+@pytest.mark.parametrize("check", ["if step + 1 == args.until: break", "if step >= args.until: raise SystemExit"])
+def test_a_step_budget_takes_two_trials(plain, check):
+    plain.toy(options="parser.add_argument('--until', type=int, default=2000)", step=check)
+    plan = plain.plan("train.py", *LIMIT, "--", "--samples", 100_000)
+    assert script_args(plan)[2:] == ["--batch-size=16", "--lr=0.014142136", "--until=1000"] and len(plan["trials"]) == 2

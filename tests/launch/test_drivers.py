@@ -179,7 +179,7 @@ def test_the_ranks_can_take_each_others_descriptors(project, sandbox):
 
 @pytest.mark.slow
 def test_the_ranks_wait_for_one_that_is_slow_alone(project):
-    patience = "sys.modules['autobs.probe.training.any_rank']._PATIENCE_SECONDS = 0.2"
+    patience = "sys.modules['autobs.probe.phases.any_rank']._PATIENCE_SECONDS = 0.2"
     # With no gradients to share, nothing else keeps the ranks together, as with NCCL.
     setup = f"{patience}\nmodel, counter = network, dist.distributed_c10d._get_default_store()"
     step = "rank == 0 and step == 5 and time.sleep(2)\nassert counter.add(f'{rank}', 1) - counter.add('0', 0) < 3"

@@ -17,7 +17,7 @@ NO_TORCH = """
     import json, os, time
     folder = os.environ["_AUTOBS_RANK"].split(":", 2)[2]
     memory = dict(device="CPU", peak_bytes=1, resting_bytes=0, limit_bytes=9, budget_bytes=9)
-    report = {"from": 0} | dict(steps=1, done=True, memory=memory, input_extents=[8])
+    report = {"from": 0} | dict(steps=[dict(batches=1)], done=True, memory=memory, input_extents=[8])
     time.sleep(0.1)
     open(f"{folder}/reports", "a", buffering=1).write(json.dumps(report) + "\\n")
     time.sleep(1e6)

@@ -53,6 +53,7 @@ def test_the_first_failure_ends_all_ranks_and_is_the_cause(project):
     assert not project.processes()
 
 
+@pytest.mark.cold
 def test_a_hang_ends_at_the_timeout_and_says_where(project):
     project.toy(top="import time", setup="def wait_for_godot(): time.sleep(1e6)", step="if step: wait_for_godot()")
     error = project.error("train.py", "--trial-timeout", 2)
@@ -167,11 +168,17 @@ def test_a_wrong_call_exits_2_with_a_hint(project, args, env, said):
     assert said in project.error(*args, env=env, status=2)
 
 
-def test_an_option_that_both_have_is_never_guessed(project):
+def test_an_option_that_both_have_is_the_scripts(project):
     project.toy(options="parser.add_argument('--margin')")
-    error = project.error("train.py", "--nproc", 1, "--margin", 0.2, "--epochs", 2, status=2)
-    assert "autobs-launch train.py --nproc 1 -- --margin 0.2 --epochs 2" in error
-    assert "autobs-launch train.py --nproc 1 --margin 0.2 -- --epochs 2" in error
+    done = project.launch("train.py", "--dry-run", "--margin", 0.2, "--epochs", 2)
+    assert "train.py --margin 0.2 --epochs 2" in done.command and "--margin, so it goes to the script" in done.err
+
+
+def test_a_dry_run_that_both_have_is_never_guessed(project):
+    project.toy(options="parser.add_argument('--dry-run', action='store_true')")
+    error = project.error("train.py", "--nproc", 1, "--dry-run", "--epochs", 2, status=2)
+    assert "autobs-launch train.py --nproc 1 -- --dry-run --epochs 2" in error
+    assert "autobs-launch train.py --nproc 1 --dry-run -- --epochs 2" in error
 
 
 def test_an_option_of_ours_that_the_script_rejects_is_moved(project):

@@ -23,15 +23,6 @@ def test_fit_otherwise_takes_the_largest_smaller_size(project):
     assert (plan["batch_size"], plan["lr"]) == (2, 0.005)
 
 
-def test_fastest_stops_when_the_slowest_rank_slows_down(project):
-    # The script's own clock, so that a busy machine cannot change the answer.
-    setup = "import time; clock = [0]; time.perf_counter = lambda: clock[0]"
-    project.toy(setup=setup, step="clock[0] += 1 if rank == 0 or size <= 32 else size")
-    plan = project.plan("train.py", "--nproc", 2, "--goal", "fastest", "--", "--samples", 100_000)
-    speeds = {trial["batch_size"]: trial["samples_per_second"] for trial in plan["trials"]}
-    assert (plan["batch_size"], plan["limited_by"], speeds[32]) == (32, "speed", 64)
-
-
 def test_same_global_lowers_accumulation_when_there_is_room(project):
     project.toy(**ACCUMULATES)
     plan = project.plan(*SAME_GLOBAL, "--", "--accum", 6, "--room", 30)
@@ -80,5 +71,8 @@ def test_fastest_says_when_memory_ended_its_gains(project):
 def test_fastest_keeps_the_default_of_a_run_too_short_to_time(project):
     project.toy(step="if step == 4: break")
     plan = project.plan("train.py", "--goal", "fastest")
-    assert (outcomes(plan), plan["limited_by"]) == ([(8, "fits")], "a run too short to time")
-    assert "could be timed" in plan["warnings"][0]
+    assert (outcomes(plan), plan["limited_by"]) == (
+        [(8, "fits")],
+        "its speed at other sizes, which no trial could time",
+    )
+    assert "--goal largest" in plan["notes"][-1]

@@ -9,6 +9,7 @@ import pytest
 from support import finish, outcomes, script_args
 
 
+@pytest.mark.cold
 def test_every_rank_gets_the_size_and_the_scaled_rate(project):
     project.toy()
     done = project.launch("train.py", "--nproc", 2, "--", "--room", 100)
@@ -76,6 +77,7 @@ def test_size_bounds_hold(project):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_the_memory_limit_holds_in_the_real_run(project):
     project.toy(
         step="ballast = torch.ones(len(batch), 2**20); del ballast",  # 4 MiB a sample.
@@ -87,12 +89,14 @@ def test_the_memory_limit_holds_in_the_real_run(project):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_trial_counts_the_libraries_that_were_imported_for_it(project):
     project.toy(end="seen['peak'] = int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024")
     (run,) = project.launch("train.py", "--max-batch-size", 32, "--plan", "plan.json").runs
     assert project.plan("train.py", "--plan", "plan.json")["peak_bytes"] == pytest.approx(run["peak"], rel=0.11)
 
 
+@pytest.mark.cold
 def test_a_module_in_torchruns_order_with_its_options(project):
     project.toy("tasks/train.py", top="from . import sibling", options="parser.add_argument('--log')")
     project.write("tasks/sibling.py", "")
@@ -137,6 +141,7 @@ def test_a_script_without_flags_follows_the_variables(project, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_the_run_keeps_the_process_and_gives_its_exit_status(project):
     project.toy(end="seen['parent'] = os.getppid(); print('RESULT', json.dumps(seen)); raise SystemExit(7)")
     process = project.start("train.py", "--goal", "fit")

@@ -59,8 +59,8 @@ def test_rank_0_may_end_while_another_still_asks_its_store(project, node):
     # Rank 1 comes first to each of the trial's joint decisions, and is slow to read the answer.
     setup = """
         slow = types.SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: time.sleep(0.3))
-        if rank == 1 and "autobs.probe.training.any_rank" in sys.modules:
-            sys.modules["autobs.probe.training.any_rank"].time = slow
+        if rank == 1 and "autobs.probe.phases.any_rank" in sys.modules:
+            sys.modules["autobs.probe.phases.any_rank"].time = slow
     """
     project.toy(top="import sys, time, types", setup=setup, update="time.sleep(0.05 * (rank == 0)); optimizer.step()")
     nodes = [node(rank, "--json", "--max-batch-size", 10, args=["--samples", 64]) for rank in range(2)]

@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 from support import STORED_PLAN, script_args
 
@@ -41,6 +42,7 @@ def test_a_plan_as_windows_saves_it(project, stored, encoding):
     assert project.plan(*LOCKED)["batch_size"] == 32
 
 
+@pytest.mark.cold
 def test_what_a_plan_overrides_is_said(project, stored):
     assert "to search again" not in project.launch(*LOCKED, "--dry-run").err
     project.write("other.py", "")
@@ -155,6 +157,30 @@ def test_a_plan_notices_another_config(project):
     assert "--lr was 0.01 and is now 0.5" in project.error(*call, "b.json", status=2)
     project.write("a.json", '{"lr": 0.03}')
     assert "a.json changed" in project.error(*call, "a.json", status=2)
+
+
+@pytest.mark.slow
+def test_a_plan_notices_less_data(project):
+    project.toy(
+        dataset="dataset = list(torch.load('data.pt'))", loader="loader = DataLoader(dataset, size, drop_last=True)"
+    )
+    call = ("train.py", "--plan", "plan.json", "--max-batch-size", 32)
+    torch.save(torch.ones(640, 4), project.root / "data.pt")
+    project.plan(*call)
+    torch.save(torch.ones(24, 4), project.root / "data.pt")
+    assert "data.pt changed since" in (error := project.error(*call, status=2))
+    assert "the dataset had 640 samples and now has 24" in error
+    torch.save(torch.ones(6400, 4), project.root / "data.pt")
+    assert project.plan(*call)["dataset_size"] == 6400
+
+
+@pytest.mark.slow
+def test_a_plan_notices_only_the_variables_that_the_script_reads(project):
+    project.toy(lr_option="parser.add_argument('--lr', type=float, default=float(os.environ.get('RATE', 0.01)))")
+    call = ("train.py", "--plan", "plan.json", "--max-batch-size", 32, "--dry-run")
+    project.launch(*call)
+    assert "with no trial" in project.launch(*call, env={"NEVER_READ": "1"}).err
+    assert "RATE changed since the plan" in project.error(*call, env={"RATE": "0.5"}, status=2)
 
 
 @pytest.mark.slow

@@ -2,15 +2,11 @@
 
 import json
 import signal
-from dataclasses import replace
 
 import pytest
 
 from autobs.core.oom import ends_in_memory_error
-from autobs.launch.plans import plan_file
-from autobs.planning.options import Options
-from autobs.planning.retry import halved
-from support import STORED_PLAN, finish, wait_for
+from support import finish, wait_for
 
 RETRY = ("train.py", "--max-batch-size", 32, "--retry-on-oom")
 LATE = "if step == 20 and size > 16 and rank == world - 1: run_out_of_memory()"
@@ -26,7 +22,7 @@ def test_the_size_halves_and_accumulation_doubles(project):
     call = (*RETRY, 2, "--nproc", 2, "--", "--samples", 2048)
     done = project.launch(*call, env={"AUTOBS_PLAN": "plan.json"})
     assert [(run["size"], run["accum"], run["rates"]) for run in done.runs] == [(16, 2, [0.02])] * 2
-    assert "retry 1 of 2 at 16, and the global batch stays 64" in done.err
+    assert "retry 1 of 2" in done.err and "the global batch stays 64" in done.err
     assert json.loads((project.root / "plan.json").read_text())["batch_size"] == 16
     for _ in range(2):
         assert project.plan(*call)["batch_size"] == 16
@@ -49,26 +45,26 @@ def test_retries_end(project):
 @pytest.mark.slow
 def test_another_failure_passes_through_even_after_a_survived_one(project):
     step = """
-        if step == 20:
+        if step == 100:
             print("RuntimeError: CUDA out of memory. Skipping this batch.", file=os.sys.stderr)
             raise ValueError("a bug")
     """
     project.toy(step=step)
-    done = project.launch(*RETRY, 1, status=1)
-    assert "ValueError: a bug" in done.err and "retry 1" not in done.err
+    done = project.launch(*RETRY, 1, "--", "--samples", 4096, status=1)
+    assert "command: " in done.err and "ValueError: a bug" in done.err and "retry 1" not in done.err
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_reaches_the_run(project, number):
     step = """
-        if step == 20:
+        if step == 100:
             signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w"), os._exit(0)))
             open("running", "w")
             signal.pause()
     """
     project.toy(top="import signal", step=step)
-    launcher = project.start(*RETRY, 1)
+    launcher = project.start(*RETRY, 1, "--", "--samples", 4096)
     wait_for((project.root / "running").exists)
     launcher.send_signal(number)
     assert "retry 1" not in finish(launcher, status=None).err
@@ -109,12 +105,3 @@ def test_the_plan_that_a_retry_lowered_serves_the_same_pinned_size(project):
     call, pin = ("train.py", "--plan", "plan.json", "--retry-on-oom", 1), {"ADAPTIVE_BS_FOR_DIST": "32"}
     assert project.launch(*call, env=pin).runs[0]["size"] == 16
     assert project.plan(*call, env=pin)["batch_size"] == 16
-
-
-def test_halving_keeps_the_rules_of_the_search():
-    plan = plan_file.read(STORED_PLAN)  # Of size 32, with no accumulation.
-    assert halved(plan, Options(goal="same-global")) is None
-    assert halved(plan, Options(min_batch_size=17)) is None
-    assert halved(replace(plan, epoch_samples=49), Options()).batch_size == 15
-    derived = halved(replace(plan, batch_size=15, grad_accum=2, derives_accum=True), Options())
-    assert (derived.batch_size, derived.grad_accum) == (6, 5)

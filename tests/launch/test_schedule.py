@@ -123,13 +123,12 @@ def test_balanced_keeps_the_samples_on_two_ranks(project):
 
 
 @slow
-def test_epochs_too_slow_to_count_are_proven_by_their_setting(project):
-    script = project.toy(epoch_end="time.sleep(1)", top="import time")
+def test_epochs_too_slow_to_count_keep_the_global_batch(project):
+    script = project.toy(epoch_end="time.sleep(0.3)", top="import time")
     script.write_text(script.read_text().replace("in range(args.epochs)", "in [0] * args.epochs"))
-    call = ("train.py", "--max-batch-size", 16, "--", "--epochs", 90)
-    assert project.plan(*call)["length_basis"] == "--epochs=90, by its name alone"
-    plan = project.plan(*call, env={"AUTOBS_GOAL": "balanced"})
-    assert (lengths(plan), plan["length_basis"]) == ((11_520, 5760), "--epochs=90")
+    plan = project.plan("train.py", "--goal", "balanced", "--trial-timeout", 10, "--", "--epochs", 90)
+    assert (plan["batch_size"], plan["length_basis"]) == (8, "--epochs=90, by its name alone")
+    assert "--default-total-steps" in plan["notes"][-1]
 
 
 @slow
@@ -145,7 +144,8 @@ def test_a_budget_that_no_setting_holds_stops_the_growth(project, slots):
     project.toy(**slots)
     call = ("train.py", *UP_TO_32, "--", "--samples", 200_000)
     plan = project.plan(*call)
-    assert lengths(plan) == (None, None) and "if it is counted in steps" in plan["warnings"][0]
+    assert plan["default_total_steps"] in (None, 20_000) and "samples" in plan["warnings"][0]
+    assert project.plan(*call, env={"AUTOBS_GOAL": "balanced"})["batch_size"] == 8
     plan = project.plan(*call, env={"AUTOBS_GOAL": "balanced", "AUTOBS_DEFAULT_TOTAL_STEPS": "20000"})
     assert (plan["batch_size"], lengths(plan)) == (8, (20_000, 20_000))
 

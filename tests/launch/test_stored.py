@@ -14,7 +14,7 @@ from autobs.launch.job import Invocation, find_job
 from autobs.launch.plans import plan_file, store
 from autobs.planning.diagnostics.progress import Progress
 from autobs.planning.options import Options
-from autobs.planning.trial import Trial
+from autobs.planning.trials.trial import Trial
 from support import STORED_PLAN
 
 

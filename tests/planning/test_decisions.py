@@ -4,14 +4,12 @@ import dataclasses
 
 import pytest
 
+from autobs.core.errors import LaunchError
 from autobs.core.oom import Cause
-from autobs.core.protocol import Failure, Report
-from autobs.core.search import Guess
+from autobs.core.protocol import Failure, Report, Step
 from autobs.planning.diagnostics.progress import Progress
-from autobs.planning.options import Options
 from autobs.planning.plan import Plan, TrialRow
-from autobs.planning.retry import halved
-from autobs.planning.trial import Trial, Verdict
+from autobs.planning.trials.trial import Trial, Verdict
 from fake_script import FakeScript
 
 ACCUMULATES = {"settings": {"--batch-size": 8, "--lr": 0.01, "--accum": 6}, "accum": "--accum"}
@@ -25,7 +23,8 @@ ACCUMULATES = {"settings": {"--batch-size": 8, "--lr": 0.01, "--accum": 6}, "acc
         ({"samples": 64, "world": 2}, {}, "--batch-size=32 --lr=0.02", "the dataset"),
         ({}, {"goal": "fit"}, "", "the default size"),
         ({"room": 2}, {"goal": "fit"}, "--batch-size=2 --lr=0.005", "memory"),
-        ({"room": 1000}, {"goal": "fastest"}, "--batch-size=32 --lr=0.02", "speed"),
+        ({"room": 1000, "climb": "works"}, {"goal": "fastest"}, "--batch-size=32 --lr=0.02", "speed"),
+        ({"room": 1000}, {"goal": "fastest"}, "", "its speed at other sizes, which no trial could time"),
         ({"room": 30, **ACCUMULATES}, {"goal": "same-global"}, "--batch-size=24 --accum=2", "memory"),
         ({"room": 20}, {"pinned": 32}, "--batch-size=32 --lr=0.02", "the pinned size"),
         ({"lr_rule": lambda lr, size: lr * size / 8}, {"max_batch_size": 32}, "--batch-size=32", "--max-batch-size"),
@@ -47,18 +46,42 @@ def test_the_arguments_and_what_limits_them(habits, options, args, limit):
 
 
 def test_a_size_that_died_in_a_run_is_not_launched_again():
-    assert FakeScript().plan(guess=Guess(4, died_at=8)).batch_size == 4
+    script = FakeScript()
+    assert script.plan(lowered=script.plan(earlier=script.plan(goal="fit"))).batch_size == 4
+
+
+def test_a_retry_obeys_the_bounds_and_keeps_the_global_batch():
+    script = FakeScript({"--batch-size": 24, "--lr": 0.01, "--accum": 1}, accum="--accum")
+    smaller = script.plan(earlier=script.plan(goal="fit", multiple_of=8), goal="fit", multiple_of=8)
+    assert (smaller.batch_size, smaller.grad_accum, smaller.lr, smaller.lowered_from) == (8, 3, 0.01, 24)
+    assert script.trials[-1][1:] == (script.training(smaller.candidate), True)
 
 
 def test_a_retry_keeps_to_the_groups_that_a_flag_counts():
     script = FakeScript({"--batch-size": 2, "--lr": 0.01}, samples_per_unit=4, room=1000)
-    smaller = halved(script.plan(max_batch_size=100), Options())
+    smaller = script.plan(earlier=script.plan(max_batch_size=100))
     assert (smaller.batch_size, script.training(smaller.candidate).size) == (48, 48)
+
+
+@pytest.mark.parametrize("options", [{"goal": "same-global"}, {"min_batch_size": 5}])
+def test_there_is_no_retry_that_the_options_rule_out(options):
+    script = FakeScript()
+    with pytest.raises(LaunchError, match="no allowed size"):
+        script.plan(earlier=script.plan(goal="fit"), **options)
+
+
+def test_a_retry_avoids_a_last_batch_of_one_and_follows_a_derived_accumulation():
+    script = FakeScript(samples=49)
+    assert script.plan(earlier=script.plan(max_batch_size=32)).batch_size == 15
+    script = FakeScript({"--batch-size": 15, "--lr": 0.01}, fixed_total=30)
+    smaller = script.plan(earlier=script.plan(goal="fit"))
+    assert (smaller.batch_size, smaller.grad_accum) == (6, 5)
 
 
 def test_there_is_no_retry_if_the_size_cannot_be_set():
     script = FakeScript({}, batch=8, lr=0.01)
-    assert halved(script.plan(goal="fit"), Options()) is None
+    with pytest.raises(LaunchError, match="found no setting"):
+        script.plan(earlier=script.plan(goal="fit"))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +98,7 @@ def test_there_is_no_retry_if_the_size_cannot_be_set():
     ],
 )
 def test_the_verdict_follows_from_a_trials_facts(facts, stalled, verdict):
-    trial = Trial(None, Report(**facts), stalled)
+    trial = Trial(None, Report(**facts | {"steps": (Step(1),) * facts.get("steps", 0)}), stalled)
     assert trial.verdict is verdict
     assert bool(trial.warnings) == (trial.fits and "failure" in facts)
 
@@ -95,27 +118,19 @@ def test_the_explanation_follows_the_evidence():
 
 def test_a_plan_file_keeps_every_field():
     """A new field needs a key, or a requeued job would lose it. A key is a promise, so docs/plans.md lists it."""
-    written = Plan.of(FakeScript().plan(), ()).to_dict()
+    written = FakeScript().plan().to_dict()
     assert written.keys() == {field.name for field in dataclasses.fields(Plan)}
     assert written["trials"][0].keys() == {field.name for field in dataclasses.fields(TrialRow)}
 
 
-def test_a_rule_that_gives_the_setting_at_one_size_by_chance_is_warned_of():
-    habits = {"lr_in_loop": lambda lr, size: lr * size / 256, "has_scheduler": True, "warm_up": lambda steps: steps}
-    script = FakeScript(room=333, samples=50_000, saturates_at=512, steps_in_a_moment=500, **habits)
-    assert any("learning rate" in warning for warning in script.plan(goal="fastest").warnings)
-
-
 @pytest.mark.parametrize("world", [1, 8])
 @pytest.mark.parametrize("builds_with_lr", [True, False])
-def test_such_a_rule_is_warned_of_if_only_that_size_is_tried(world, builds_with_lr):
+def test_a_rule_that_gives_the_setting_at_one_size_by_chance_is_not_applied_twice(world, builds_with_lr):
     habits = {"lr_in_loop": lambda lr, size: lr * size * world / 256, "warm_up": lambda steps: steps}
-    script = FakeScript(
-        room=333, samples=50_000, world=world, steps_in_a_moment=500, builds_with_lr=builds_with_lr, **habits
-    )
+    script = FakeScript(room=333, samples=50_000, world=world, builds_with_lr=builds_with_lr, **habits)
     plan = script.plan(max_batch_size=256 // world)
     assert plan.batch_size == 256 // world
-    assert any("scales its learning rate by the batch size" in warning for warning in plan.warnings)
+    assert script.training(plan.candidate).lrs == (pytest.approx(0.01),)
 
 
 @pytest.mark.parametrize(("room", "is_said"), [(100, False), (10**5, True)])

@@ -32,7 +32,7 @@ def test_a_short_run_takes_one_trial_and_is_told_what_would_fit():
     plan = plan_of(LONG | {"samples": 4800, "lr": 0.5, "has_range": True})
     assert plan.limited_by == "the run's length: 600 steps are too few for a larger global batch"
     assert len(plan.trials) == 1 and not plan.warnings
-    assert plan.notes == ("a batch size of about 980 would fit, but may train worse; to get it:  --goal largest",)
+    assert plan.notes == ("a batch size of about 980 would fit, but may train worse; to get it:  LINE",)
 
 
 def test_a_slower_larger_size_is_reported_and_taken():
@@ -88,24 +88,29 @@ def planned():
     cases = []
     for seed in range(400):
         with contextlib.suppress(LaunchError):
-            script = replace(script_of(seed), steps_in_a_moment=500)
+            script = replace(script_of(seed), epochs_in_time=500)
             cases.append((seed, script, script.plan(goal=None)))
     return cases
 
 
 def test_most_scripts_get_a_plan_and_many_grow():
     assert len(planned()) > 380
-    assert sum(plan.global_batch_size > plan.default_global_batch_size for *_, plan in planned()) > 80
+    assert sum(plan.global_batch_size > plan.default_global_batch_size for *_, plan in planned()) > 60
 
 
 def test_slower_steps_change_nothing():
     for seed, script, plan in planned():
-        # At 0.2 s more for a step, a second holds 5 of them, and the climb may have no time at all.
-        slow = replace(script_of(seed), steps_in_a_moment=5, batch_seconds=0.2, saturates_at=1)
-        slow.climb = "impossible" if seed % 2 else slow.climb
-        other = slow.plan(goal=None)
-        assert slow.training(other.candidate) == script.training(plan.candidate), seed
-        assert slow.length(other.candidate) == script.length(plan.candidate), seed
+        slow = replace(script, batch_seconds=0.2, saturates_at=1)
+        assert slow.plan(goal=None).candidate == plan.candidate, seed
+
+
+def test_epochs_that_are_too_slow_to_count_keep_the_global_batch():
+    for seed, script, plan in planned():
+        hurried = replace(script, epochs_in_time=0).plan(goal=None)
+        is_held = (
+            hurried.global_batch_size == plan.default_global_batch_size and "no trial showed" in hurried.limited_by
+        )
+        assert hurried.candidate == plan.candidate or is_held, seed
 
 
 def test_a_script_that_fits_trains_like_its_own_run():

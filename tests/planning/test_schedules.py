@@ -7,9 +7,7 @@ import random
 import pytest
 
 from autobs.core.errors import LaunchError
-from autobs.planning.options import Options
-from autobs.planning.plan import Plan
-from autobs.planning.retry import halved, is_consistent
+from autobs.launch.plans.plan_file import is_consistent
 from fake_script import FakeScript
 
 pytestmark = pytest.mark.xdist_group("schedules")
@@ -64,12 +62,12 @@ def test_intervals_still_divide_each_other_and_the_budget():
 def test_a_retry_keeps_the_samples_of_a_budget_that_counts_batches():
     script = FakeScript(**accumulating(1, **{"--iters": 200}), budget="--iters", budget_counts_batches=True)
     plan = script.plan(goal="fit", retry_on_oom=1)
-    smaller = halved(plan, Options(goal="fit"))
+    smaller = script.plan(goal="fit", earlier=plan)
     assert smaller.batch_size == 4 and script.length(smaller.candidate) == script.length(None)
 
 
 def random_case(random):
-    script = FakeScript(dict(USUAL), world=random.choice([1, 2]), steps_in_a_moment=random.choice([0, 5, 500]))
+    script = FakeScript(dict(USUAL), world=random.choice([1, 2]), epochs_in_time=random.choice([0, 5, 500]))
     script.samples, script.room = random.choice([20_000, 10**6]), random.choice([3, 40, 1000])
     script.saturates_at = random.choice([16, 1000])
     names = ["--max-steps", "--iters", "--total_steps", "--noise_num_steps", "--until"]
@@ -120,7 +118,7 @@ def test_only_the_real_counts_change():
     for seed, script, _, plan in planned():
         changed = {edit.setting.name for edit in plan.candidate.schedule_changes}
         assert changed <= {script.budget, script.warm_up_steps}, seed
-        assert is_consistent(Plan.of(plan, ())), seed
+        assert is_consistent(plan), seed
 
 
 def test_the_run_sees_the_same_samples_or_a_warning_says_so():

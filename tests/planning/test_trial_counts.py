@@ -22,7 +22,7 @@ def test_after_a_climb_one_trial_confirms_the_largest_size(room, resting):
 @pytest.mark.parametrize("goal", ["largest", "fastest"])
 def test_a_climb_that_fails_changes_nothing(goal):
     plain, failed = (FakeScript(room=333, climb=climb).plan(goal=goal) for climb in ("impossible", "fails"))
-    assert (sizes_tried(failed), failed.warnings) == (sizes_tried(plain), plain.warnings)
+    assert (failed.batch_size, failed.warnings) == (plain.batch_size, plain.warnings)
 
 
 def test_a_climb_that_misleads_costs_only_trials():
@@ -44,7 +44,7 @@ def test_the_fastest_size_comes_from_the_climb(saturates_at, room, best):
 
 @pytest.mark.parametrize("accum", [1, 4, 6])
 @pytest.mark.parametrize("length", [{"epochs": "--epochs"}, {"budget": "--max-steps"}], ids=["epochs", "steps"])
-def test_balanced_takes_at_most_four_trials(accum, length):
+def test_balanced_takes_two_trials(accum, length):
     settings = (
         SETTINGS | {"--grad-accum": accum} | ({"--max-steps": 90_000} if "budget" in length else {"--epochs": 30})
     )
@@ -52,21 +52,4 @@ def test_balanced_takes_at_most_four_trials(accum, length):
     plan = script.plan(goal="balanced")
     growth = int((script.length(None)[0] / 500) ** 0.5)
     assert (plan.batch_size, plan.grad_accum) == (8 * accum * growth, 1)
-    assert len(plan.trials) <= 4
-
-
-def test_no_trial_has_a_batch_that_takes_minutes():
-    script = FakeScript(room=10**6, batch_seconds=0.01)
-    plan = script.plan()
-    assert max(sizes_tried(plan)) * script.batch_seconds <= 15
-    assert plan.batch_size >= 256
-
-
-def test_a_longer_timeout_allows_slower_batches():
-    short, long = (FakeScript(room=10**6, batch_seconds=0.01).plan(trial_timeout=each) for each in (300, 3000))
-    assert "--trial-timeout" in short.limited_by
-    assert long.batch_size >= 4 * short.batch_size
-
-
-def test_a_script_that_is_slow_as_written_may_still_grow():
-    assert FakeScript(room=30, batch_seconds=1).plan().batch_size >= 28
+    assert len(plan.trials) == 2

@@ -58,7 +58,7 @@ def test_an_interval_in_a_local_variable(project):
         parser = argparse.ArgumentParser()
         parser.add_argument("--batch-size", type=int, default=8)
 
-        def main(size, cadence=5000):
+        def main(size, cadence=500):
             model = torch.nn.Linear(4, 1)
             optimizer = torch.optim.SGD(model.parameters(), 0.1)
             for step in range(1, 10_000):

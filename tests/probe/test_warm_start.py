@@ -20,6 +20,7 @@ def test_a_library_is_imported_once_and_the_users_module_in_every_trial(project,
     assert (imports_of(project, "shelf"), imports_of(project, "own")) == (1, trials)
 
 
+@pytest.mark.cold
 def test_the_compiler_is_not_imported_ahead_of_a_script_that_configures_it(project):
     parse = """
         import sys
@@ -57,6 +58,7 @@ def test_a_library_that_reads_the_rank_gets_its_own(project, library):
     assert project.plan("train.py", "--nproc", 2, *UP_TO_32)["batch_size"] == 32
 
 
+@pytest.mark.cold
 def test_the_script_runs_as_python_would_run_it(project):
     checks = """
         import pickle, sys
@@ -66,14 +68,6 @@ def test_the_script_runs_as_python_would_run_it(project):
     """
     project.toy("code/train.py", setup=checks)
     assert project.launch("code/train.py", "--goal", "fit").runs
-
-
-def test_the_last_answer_is_the_first_guess(project):
-    project.toy(step="ballast = torch.ones(len(batch), 2**20); del ballast")
-    search = ("train.py", "--max-batch-size", 300, "--", "--room", 40)
-    cold = project.plan(*search)
-    assert project.plan(*search, env={"CHANGED": "1"})["trials"][1]["batch_size"] == cold["batch_size"]
-    assert project.plan(*search, env={"AUTOBS_NO_CACHE": "1"})["trials"][1]["batch_size"] != cold["batch_size"]
 
 
 @pytest.mark.parametrize("damage", ['{"size": 999999, "load": 0.99}', '{"size": 9, "load": 0.99}', "\0{"])

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from autobs.cli.option_table import NEWER_OPTIONS, OPTIONS, own_name
+from autobs.cli.option_table import OPTIONS, own_name
 from autobs.core.errors import UsageError, nearest
 from autobs.launch import backends
 from autobs.launch.backends import torchrun
@@ -52,7 +52,7 @@ def parse(argv: Sequence[str], reserved: Sequence[str] = ()) -> CommandLine:
     line.is_script_first = line.before in ((), ("-m",), ("--module",))
     if line.is_script_first:
         while words and (name := spelling(words[0])) in AFTER_SCRIPT:
-            if name in reserved or (name in NEWER_OPTIONS and "=" in words[0] and not AFTER_SCRIPT[name]):
+            if name in reserved:
                 break
             line.taken += (take(words, name, AFTER_SCRIPT[name], line),)
         line.has_separator = words[:1] == ["--"]
@@ -111,7 +111,7 @@ def take(words: list[str], name: str, takes_value: bool, line: CommandLine) -> t
     typed: tuple[str, ...] = (words.pop(0),)
     value = _joined_value(typed[0])
     if takes_value and value is None:
-        if not words or words[0] == "--" or spelling(words[0]) in AFTER_SCRIPT.keys() - NEWER_OPTIONS:
+        if not words or words[0] == "--" or spelling(words[0]) in AFTER_SCRIPT:
             raise UsageError(f"{name} needs a value", f"see {PROGRAM} --help")
         typed += (value := words.pop(0),)
     if (name := own_name(name)) in OPTIONS:

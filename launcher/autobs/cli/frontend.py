@@ -14,7 +14,7 @@ from autobs.launch.job import Invocation, pinned_size
 from autobs.launch.system import files
 from autobs.planning.goals import goal_for
 from autobs.planning.plan import Plan
-from autobs.planning.trial import Trial
+from autobs.planning.trials.trial import Trial
 
 
 def plan(args: Sequence[str | int | float | os.PathLike[str]], *, verbose: bool = False) -> Plan:
@@ -43,7 +43,7 @@ def plan(args: Sequence[str | int | float | os.PathLike[str]], *, verbose: bool 
 def agree_on_plan(
     words: Sequence[str], is_verbose: bool, reserved: Sequence[str] = ()
 ) -> tuple[api.Agreement, Console]:
-    """`reserved` are the newer options that the script is known to define itself."""
+    """`reserved` are those of our options that the script is known to define itself."""
     os.getcwd()  # This fails in a deleted folder, where every later message would mislead.
     line = command_line.parse(words, reserved)
     gathered = settings.gather(line.options)
@@ -52,7 +52,7 @@ def agree_on_plan(
     invocation = Invocation(line.script, line.args, gathered.options, backend, other_goal_line=other_goal_line)
     frontend = _Frontend(line, gathered, is_quiet=not (is_verbose or gathered.options.explain))
     try:
-        ownership.check_files(line, gathered.options.plan)
+        ownership.check_plan_file(line, gathered.options.plan)
         return api.make_plan(invocation, frontend), frontend
     except ownership.ScriptsOption as clash:
         if frontend.nodes > 1:  # The other nodes have been told of the error, and are gone.
@@ -67,12 +67,12 @@ class _Frontend(Console):
     def __init__(self, line: CommandLine, gathered: settings.Gathered, is_quiet: bool) -> None:
         super().__init__(is_quiet, explains=gathered.options.explain)
         self._line_typed, self._gathered, self._report = line, gathered, gathered.options.report
-        self.nodes, self._has_seen_parser = 1, False
+        self.nodes = 0
 
     def begin(self, is_leader: bool, nodes: int) -> None:
-        self.nodes = nodes
-        if not is_leader:
-            self.is_quiet = True
+        is_retry, self.nodes = bool(self.nodes), nodes
+        self.is_quiet |= not is_leader
+        if is_retry or not is_leader:
             return
         for place, flags in self._gathered.origins.items():
             self.note(f"{place} sets {', '.join(flags)}")
@@ -80,12 +80,10 @@ class _Frontend(Console):
             html_report.check_path(Path(self._report), self._gathered.options.plan)
 
     def first_trial(self, trial: Trial) -> None:
-        ownership.check_first_trial(self._line_typed, trial)
-        self._has_seen_parser = bool(trial.report.options)
+        for doubt in ownership.check_first_trial(self._line_typed, trial):
+            self.warning(doubt)
 
     def plan(self, plan: Plan, is_retry: bool = False) -> None:
-        for option in () if self._has_seen_parser else ownership.newer_options_in(self._line_typed):
-            self.warning(f"{option} was not passed to the script; if it is the script's, put -- before it")
         super().plan(plan)
         if not self._report or is_retry:
             return

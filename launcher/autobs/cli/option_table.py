@@ -88,7 +88,7 @@ GROUPS = {
         "--report": Option("FILE", readers.path, "Write the trials and the plan as one HTML page."),
         "--settings": Option("FILE", readers.path, "Read options from FILE instead of autobs.toml."),
         "--retry-on-oom": Option(
-            "N", whole(0, 100), "If the run dies of memory, restart it at half the size, up to N times."),
+            "N", whole(0, 100), "If the run dies of memory, restart it at half the size or less, up to N times."),
         "--explain": _switch("Also say why each size was tried and each setting chosen, and keep the trials' output."),
         "--dry-run": _switch("Search and print the plan, but launch nothing."),
         "--json": _switch("Print the plan as JSON on stdout, and launch nothing."),
@@ -96,9 +96,6 @@ GROUPS = {
 }
 # fmt: on
 OPTIONS = {name: option for group in GROUPS.values() for name, option in group.items()}
-
-# An earlier release passed these words to the script, so a script that defines one still gets it.
-NEWER_OPTIONS = ("--explain", "--no-overlayfs", "--scale-schedule", "--default-total-steps", "--allow-host")
 
 
 def own_name(flag: str) -> str:

@@ -1,72 +1,74 @@
 """Checks that each option on the command line went to the program that it was meant for."""
 
-import contextlib
-import itertools
+import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from autobs.cli.command_line import AFTER_SCRIPT, PROGRAM, CommandLine, as_command, spelling, take
-from autobs.cli.option_table import NEWER_OPTIONS
 from autobs.core.errors import LaunchError, UsageError, resembled
 from autobs.launch.backends import is_command
-from autobs.launch.system.files import read_text
-from autobs.planning.trial import Trial, Verdict
+from autobs.launch.plans import plan_file
+from autobs.planning.trials.trial import Trial, Verdict
 
 _COMPLAINT = r"(?i)unrecogni[sz]ed|unknown|unexpected|invalid|no such|not (a |in |consume|used|recogni|understood)"
 _OTHER_RANKS = r"(?i)\b(devices|world.?size|num.processes|nprocs)\b.*(match|differ)|address already in use"
 
 
+# If one of these went to the script by mistake, a run would start that the user only wanted to see.
+_LAUNCH_NOTHING = ("--dry-run", "--json")
+
+
 class ScriptsOption(UsageError):
-    """One of the newer options stands after the script, and the script defines it too."""
+    """One of our options stands after the script with no `--`, and the script has it too. It is then the script's."""
 
     def __init__(self, option: str) -> None:
         super().__init__(f"the script has its own {option}", "put -- before the script's arguments")
         self.option = option
 
 
-def check_files(line: CommandLine, plan: str | None) -> None:
-    """The script's source or its plan can show that an option is its own, with any parser and with no trial."""
-    module = line.script.replace(".", "/")
-    paths = (line.script, f"{module}.py", f"{module}/__main__.py", plan or "")
-    for option, path in itertools.product(newer_options_in(line), paths):
-        # Some parsers take the name without dashes, and some from a parameter or a field.
-        name = option.lstrip("-").replace("-", "[-_]")
-        with contextlib.suppress(ValueError):
-            if re.search(rf"""["'](--)?{name}["']|\b{name} ?[:=] ?(bool|False|True|int\b)""", read_text(Path(path))):
-                raise ScriptsOption(option)
+def check_plan_file(line: CommandLine, plan: str | None) -> None:
+    """A launch from a plan has no trial, but the plan's command shows what the script was given."""
+    if plan and os.path.isfile(plan) and line.taken:
+        _check_taken(line, {spelling(word) for word in plan_file.read(Path(plan)).script_and_args})
 
 
-def check_first_trial(line: CommandLine, first: Trial) -> None:
-    """Stop if the script's parser shows that an option may have gone to the wrong program."""
+def _check_taken(line: CommandLine, defined: set[str]) -> None:
+    if line.has_separator or not (clashes := [typed for typed in line.taken if spelling(typed[0]) in defined]):
+        return
+    if not any(spelling(typed[0]) in _LAUNCH_NOTHING for typed in clashes):
+        raise ScriptsOption(spelling(clashes[0][0]))
+    ours = [word for typed in line.taken if typed not in clashes for word in typed]
+    theirs = [word for typed in clashes for word in typed]
+    raise UsageError(
+        f"both {PROGRAM} and the script have the option {spelling(theirs[0])}",
+        f"if it is the script's:  {_corrected(line, ours, [*theirs, *line.args])}\n"
+        f"if it is ours:  {_corrected(line, [word for typed in line.taken for word in typed], line.args)}",
+    )
+
+
+def check_first_trial(line: CommandLine, first: Trial) -> Iterator[str]:
+    """Stop or warn if the script's parser shows that an option may have gone to the wrong program."""
     if is_command(line.script, line.torchrun):
         return
     _check_is_for_torchrun(line, first)
     defined = {spelling(name) for name in first.report.options}
-    for option in newer_options_in(line):
-        if any(name.startswith(option) for name in defined):  # argparse takes abbreviations.
-            raise ScriptsOption(option)
+    _check_taken(line, defined)
     taken = [word for typed in line.taken for word in typed]
-    if clashes := [typed for typed in line.taken if spelling(typed[0]) in defined and not line.has_separator]:
-        ours = [word for typed in line.taken if typed not in clashes for word in typed]
-        theirs = [word for typed in clashes for word in typed]
-        raise UsageError(
-            f"both {PROGRAM} and the script have the option {spelling(theirs[0])}",
-            f"if it is the script's:  {_corrected(line, ours, [*theirs, *line.args])}\n"
-            f"if it is ours:  {_corrected(line, taken, line.args)}",
-        )
     must_be_defined = line.is_script_first and not line.has_separator
     if must_be_defined:
         _check_spelling(line.args, defined, first)
-    words, ours, theirs = list(line.args), [], []
+    words, ours, theirs = list(line.args), list[str](), list[str]()
     while words:
         name = spelling(words[0])
-        is_misplaced = (must_be_defined and name not in NEWER_OPTIONS) or _is_rejected(words[0], first)
-        if name in AFTER_SCRIPT and name not in defined and is_misplaced:
+        is_ours = name in AFTER_SCRIPT and name not in defined
+        if is_ours and (_is_rejected(words[0], first) or (must_be_defined and name in _LAUNCH_NOTHING)):
             ours += take(words, name, AFTER_SCRIPT[name] and len(words) > 1, CommandLine())
-        else:
-            theirs.append(words.pop(0))
+            continue
+        if is_ours and must_be_defined:
+            yield f"{name} goes to the script where it stands; if it is {PROGRAM}'s, put it before the script"
+        theirs.append(words.pop(0))
     if ours:
         raise UsageError(
             f"{spelling(ours[0])} is an option of {PROGRAM}, but where it stands it goes to the script",
@@ -80,11 +82,6 @@ def _check_is_for_torchrun(line: CommandLine, first: Trial) -> None:
     if failure.starts_its_ranks or (not first.report.steps and re.search(_OTHER_RANKS, failure.summary)):
         hint = f"if it starts its own ranks, run it as a command:  {as_command(line)}"
         raise LaunchError(f"the script failed under torchrun: {failure.summary}", hint, output=failure.traceback)
-
-
-def newer_options_in(line: CommandLine) -> list[str]:
-    """Those that the first release would have passed to the script. Before a `--`, it refused them."""
-    return [] if line.has_separator else [name for typed in line.taken if (name := spelling(typed[0])) in NEWER_OPTIONS]
 
 
 def _check_spelling(words: Sequence[str], defined: set[str], trial: Trial) -> None:

@@ -37,25 +37,28 @@ def gather(typed: Mapping[str, Sequence[str]], environ: Mapping[str, str] = os.e
         if flags := [flag for flag in found if flag not in values]:
             origins[place], values = flags, found | values
     options = Options(**{field_name(flag): value for flag, value in values.items()})
-    try:
-        _check_together(options)
-    except UsageError as conflict:
-        said = f"{conflict} {conflict.hint}"
-        for place, flags in origins.items():
-            conflict.hint += "".join(f"\n{flag} comes from {place}" for flag in flags if flag in said)
-        raise
+    if conflict := _conflict(options):
+        message, hint, involved = conflict
+        sources = (
+            f"{flag} comes from {place}" for place, flags in origins.items() for flag in flags if flag in involved
+        )
+        raise UsageError(message, "\n".join((hint, *sources)))
     return Gathered(options, origins)
 
 
-def _check_together(options: Options) -> None:
+def _conflict(options: Options) -> tuple[str, str, tuple[str, ...]] | None:
+    """A message, a hint, and the options that do not go together."""
     low, high, multiple = options.min_batch_size, options.max_batch_size or LARGEST_BATCH, options.multiple_of
-    hint = "change --min-batch-size, --max-batch-size or --multiple-of"
+    bounds = ("--min-batch-size", "--max-batch-size", "--multiple-of")
+    hint = "change {}, {} or {}".format(*bounds)
     if low > high:
-        raise UsageError(f"--min-batch-size {low} is above --max-batch-size {high}", hint)
+        return f"--min-batch-size {low} is above --max-batch-size {high}", hint, bounds
     if high // multiple * multiple < low:
-        raise UsageError(f"no size from {low} to {high} is a multiple of {multiple}", hint)
+        return f"no size from {low} to {high} is a multiple of {multiple}", hint, bounds
     if options.global_batch_size and options.goal and not GOALS[options.goal].takes_global_batch_size:
-        raise UsageError(f"--global-batch-size does not go with --goal {options.goal}", "drop one of them")
+        message = f"--global-batch-size does not go with --goal {options.goal}"
+        return message, "drop one of them", ("--global-batch-size", "--goal")
+    return None
 
 
 def _read(flag: str, texts: Sequence[str], source: str) -> Any:

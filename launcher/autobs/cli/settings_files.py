@@ -1,5 +1,6 @@
 """Finds the settings files, and our table in each."""
 
+import contextlib
 import os
 import re
 import tomllib
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autobs.core.errors import UsageError, resembled
-from autobs.launch.system.files import read_text
+from autobs.launch.system.files import read_bytes, read_text
 
 # Web pages have no-break spaces. The look-behind tries each run of them once, which keeps the search linear.
 _PASTED_SPACES = r"(?m)^[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[=#]|$)|(?<==)[ \xa0]+"
@@ -27,6 +28,12 @@ def find(named: str | None) -> list[Path]:
     return own + project
 
 
+def _mentions_us(path: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return b"autobs" in read_bytes(path).replace(b"\0", b"")
+    return False
+
+
 def table_in(path: Path) -> dict[str, Any]:
     is_project, text = path.name == "pyproject.toml", ""
     try:
@@ -35,7 +42,7 @@ def table_in(path: Path) -> dict[str, Any]:
             raise ValueError(f"a key has more than {_DEEPEST_KEY} parts")
         document = tomllib.loads(re.sub(_PASTED_SPACES, lambda spaces: " " * len(spaces[0]), text))
     except (ValueError, RecursionError) as problem:
-        if is_project and "autobs" not in text:  # Not ours to judge.
+        if is_project and not _mentions_us(path):  # Not ours to judge.
             return {}
         if not text:
             raise UsageError(f"{path} {problem}", "name a file of settings, such as autobs.toml") from None

@@ -11,10 +11,11 @@ class LaunchError(Exception):
 
     exit_status = 1
 
-    def __init__(self, message: str, hint: str = "", *, output: str = "") -> None:
+    def __init__(self, message: str, hint: str = "", *, output: str = "", log: str = "") -> None:
         super().__init__(message)
         self.hint = hint
         self.output = output
+        self.log = log  # Where the whole output of the trial at fault is to be kept.
 
 
 class UsageError(LaunchError):

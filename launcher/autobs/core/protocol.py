@@ -2,7 +2,6 @@
 
 import enum
 import signal
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autobs.core.arguments import Setting
@@ -10,7 +9,7 @@ from autobs.core.oom import Cause, is_peer_failure
 from autobs.core.search import Result
 
 # These are names inside a trial's folder.
-REPORTS_FILE = "reports"  # Lines of {"from": a rank or a process id, changed fields of its Report}, in order.
+REPORTS_FILE = "reports"  # Lines of {"from": a rank or a process id, changed fields of its Report}. Steps add up.
 FILES_FOLDER = "files"
 WRITTEN_FOLDER = "new"  # Inside FILES_FOLDER: what the trial wrote, under its absolute path.
 MOUNTED_FOLDER = "mounted"  # The same, for the writes that overlayfs took.
@@ -20,7 +19,6 @@ STRAYS_FILE = "strays"  # A line for each name that the script has derived from 
 
 COPY_TAG = ".autobs-"  # The name of an edited copy has this before its suffix.
 
-MOST_COUNTED_EPOCHS = 256
 
 STACK_SIGNAL = signal.SIGURG  # It makes a rank dump its stack. Scripts have no other use for this signal.
 
@@ -83,22 +81,27 @@ class Limits:
         return int(limit * (1 - (default_margin if self.margin is None else self.margin) * self.margin_share))
 
 
-@dataclass(frozen=True)
-class Moment:
-    """A step of the first epoch, and an epoch."""
+class Phase(enum.StrEnum):
+    """One part of a trial. `planning/phases.py` says what each is for, and how long it is."""
 
-    step: int = 0
-    epoch: int = 0
-
-    @classmethod
-    def latest(cls, moments: Sequence["Moment"]) -> "Moment":
-        return cls(max((each.step for each in moments), default=0), max((each.epoch for each in moments), default=0))
+    WARM_UP = "warm-up"
+    WORST_BATCH = "worst batch"
+    CLIMB = "climb"
+    TIMING = "timing"
+    WATCH = "watch"
+    SHAPES = "shapes"
+    FIXED_PERIODS = "fixed periods"
+    THRESHOLDS = "thresholds"
+    PERIODIC_WORK = "periodic work"
+    EPOCH_ENDS = "epoch ends"
+    EPOCH_COUNT = "epoch count"
 
 
 @dataclass(frozen=True)
 class ClimbConfig:
-    """How far the first trial climbs through larger batches."""
+    """The bounds of a climb through larger batches."""
 
+    sizes: int = 3  # How many it tries.
     largest: int | None = None
     most_growth: int | None = None  # A batch holds at most this many of the script's own optimizer steps.
     epoch_share: float = 1.0  # And at most this share of an epoch.
@@ -107,22 +110,22 @@ class ClimbConfig:
 
 @dataclass(frozen=True)
 class TrialConfig:
-    """How far a trial goes."""
+    """What a trial does."""
 
-    steps: int
-    timed_steps: int = 0
-    watches: bool = False  # Whether to go on while steps are cheap, to see what changes as the run goes on.
-    reach: Moment = Moment()  # How far to go in any case, since an earlier trial met something new there.
+    phases: dict[str, int] = field(default_factory=dict)  # In their order, each with its length.
+    patience: float = 0  # The seconds after which a phase stops looking for what may never come.
+    climb: ClimbConfig = ClimbConfig()
+    watched_batches: int | None = None  # The watch also ends after this many batches.
     largest_input: int = 0  # The elements that the model's inputs are known to reach at this size.
     evaluation_batches: int = 6
+    final_thresholds: tuple[str, ...] = ()  # The places of those that the script did not get past.
+    watches_settings: bool = True
     is_patient: bool = False  # Whether silence after its steps lasts until the timeout, to tell a hang from slow work.
     margin_share: float = 1.0
-    counting_seconds: float = 0  # How long to go on ending epochs early, to count them.
-    most_epochs: int = MOST_COUNTED_EPOCHS
-    steps_in_an_epoch: int = 1  # While they are counted.
-    watches_by_steps: bool = False  # Whether what it sees of the first steps must not depend on their speed.
-    is_short_run: bool = False  # Whether it only takes `steps` ordinary steps, to see the events of the schedule.
-    climb: ClimbConfig | None = None
+
+    @property
+    def counts_epochs(self) -> bool:
+        return Phase.EPOCH_COUNT in self.phases
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,10 @@ class Memory:
     reserved_bytes: int = 0  # The peak with the allocator's cache, if it never had to give any back.
     block_bytes: int = 0  # The largest block that a step allocates and frees.
 
+    def is_rise(self, earlier: int, peak: int) -> bool:
+        """Host memory is noisy by a few percent."""
+        return peak > earlier * (1.04 if self.device == "CPU" else 1.005)
+
     @property
     def load(self) -> float:
         """The peak as a share of the budget."""
@@ -221,57 +228,62 @@ class Shard:
 
 @dataclass(frozen=True)
 class ParamGroup:
-    """What a trial saw of one parameter group's learning rate."""
+    """A parameter group's learning rate, as it was set up."""
 
     built: float  # As the optimizer was built.
     is_default: bool = False  # `built` is 0 or the optimizer's own default, so the loop may set the real one.
-    base: float | None = None  # The learning rate that a scheduler multiplies, if it has one.
-    first: tuple[float, ...] = ()  # At its first steps.
-    peak: float = 0.0  # The highest at any step.
-    is_rising: bool = False  # The last step set the peak, as in a warm-up.
-
-
-class Event(enum.StrEnum):
-    """Something that a script does at a step of its choice."""
-
-    LR_PEAK = "the learning rate stops rising"
-    LR_DECAY = "the learning rate starts or stops falling"
-    EVALUATION = "evaluation"
-    SAVE = "checkpoint"
-    EPOCH_END = "the end of an epoch"
-    END = "the end of the run"
+    base: float | None = None  # The learning rate to which its scheduler warms up, if it has one.
 
 
 @dataclass(frozen=True)
-class Mark:
-    """An event, with the optimizer steps and batches before it."""
+class Step:
+    """One optimizer step, with what happened since the one before it."""
 
-    event: Event
-    steps: int
     batches: int
+    opens_epoch: bool = False
+    closes_epoch: bool = False  # It may have been taken early, on the epoch's leftover batches.
+    spans_epochs: bool = False  # It may hold the leftover batches of the epoch before.
+    phase: Phase = Phase.WARM_UP
+    epoch: int = 1  # However early the trial ended those before it.
+    optimizer: int = 0  # It rises when another optimizer takes over.
+    lrs: tuple[float, ...] = ()  # For each parameter group. It is 0 for one that has not stepped.
+    seconds: float = 0.0
+    peak_bytes: int = 0  # The most so far.
+    inputs: int = 0  # The most elements in the model's inputs.
+    allocated_bytes: int = 0  # The most that one batch allocated on a GPU, freed or not.
+    evaluations: int = 0  # How many different ones have come since the first step.
+
+
+class Usage(enum.StrEnum):
+    """What a script does with a number and a counter."""
+
+    LOOP = "loop"  # range(number), or islice(batches, number).
+    THRESHOLD = "threshold"  # counter >= number.
+    INTERVAL = "interval"  # counter % number.
+    SPAN = "span"  # counter / number, counter - number, or a length of one of torch's schedulers.
+    # These two are read from the source of the running loop.
+    STOP = "stop"  # A threshold that leaves a loop.
+    FIXED_PERIOD = "fixed period"  # An interval of work that may need memory, whose number cannot be watched.
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """How far the run has come."""
+class Sighting:
+    """A number and its counter at the end of one step."""
 
-    batches: int = 0
-    epochs: int = 1  # Those that have begun, however early the trial ended them.
-    epochs_in_range: int | None = None  # All of them, if the outermost loop is a `range` that counts them.
-    is_counting: bool = False  # The trial has passed, and goes on only to count the epochs.
-    has_ended: bool = False
-    ended_with_epoch: bool = False
-    loop_limits: tuple[int, ...] = ()  # The numbers at which the source of the loop stops its steps or batches.
-    step_limits: tuple[int, ...] = ()  # The same, all in optimizer steps.
-    scheduler_lengths: tuple[int, ...] = ()  # Milestones and the like, of the schedulers that count steps.
-    warms_up_to_base: bool = False  # A scheduler's function shows that it peaks at the optimizer's own learning rate.
+    batches: int  # Those of the trial so far.
+    epoch: int
+    number: float
+    counter: float
 
-    # Only a short run has these.
-    ran_all_steps: bool = False
-    marks: tuple[Mark, ...] = ()
-    lr_rose: bool = False
-    lr_fell: bool = False
-    lowest_lr: float = 0.0  # Since it began to fall.
+
+@dataclass(frozen=True)
+class Use:
+    """One place where the script sets a number against a counter."""
+
+    place: str  # A file's name and a line.
+    usage: Usage
+    names: tuple[str, ...]  # The settings, attributes or keys that the number comes from.
+    sightings: tuple[Sighting, ...] = ()  # The first few, and the last.
 
 
 @dataclass(frozen=True)
@@ -292,7 +304,6 @@ class Climb:
     feeding: int = 0  # The size being fed now, or 0. If the trial ends with one, the climb has cut it short.
     failure: Failure | None = None  # In the climb or after it. It is no failure of the trial.
     samples: int = 0  # All that it fed.
-    was_early: bool = False  # It took the place of steps that the trial would have watched.
 
     @property
     def has_begun(self) -> bool:
@@ -304,8 +315,13 @@ class Report:
     """All that one rank has seen so far."""
 
     stage: Stage = Stage.STARTING
-    steps: int = 0
-    timeline: Timeline = Timeline()
+    steps: tuple[Step, ...] = field(default=(), repr=False)
+    epochs: int = 1  # Those that have begun.
+    has_ended: bool = False
+    ended_with_epoch: bool = False
+    uses: tuple[Use, ...] = field(default=(), repr=False)
+    has_watched_numbers: bool = False
+    passing: str = ""  # The place of the threshold that the script is being led past.
 
     settings: tuple[Setting, ...] = ()
     options: tuple[str, ...] = ()  # Every option that the script's parsers define.
@@ -318,18 +334,16 @@ class Report:
     only_short_batches: bool = False  # It trained on nothing but the short last batch of an epoch.
     datasets: int = 0  # How many datasets were given to a DataLoader.
     input_extents: tuple[int, ...] = ()  # The shapes of the model's first inputs, end to end.
-    grad_accum: int | None = None
-    accum_is_sure: bool = False  # It was counted in a step that no epoch's end or skipped step had changed.
-    accum_rises: bool = False
     groups: tuple[ParamGroup, ...] = ()
     resumed: bool = False  # It loaded an optimizer's state.
     weight_files: tuple[str, ...] = ()  # The files from which it loaded the model's weights.
     sources: tuple[str, ...] = field(default=(), repr=False)  # The user's modules and config files.
-    files_read: tuple[str, ...] = field(default=(), repr=False)  # Any that it read before its first batch.
+    files_read: tuple[str, ...] = field(default=(), repr=False)  # And the files and folders before its first batch.
     files_written: tuple[str, ...] = field(default=(), repr=False)  # Some of them, with the folders that it made.
     strays: tuple[str, ...] = ()  # Names that it has derived from that of a config's edited copy.
     closed_configs: tuple[str, ...] = ()  # The config files beside which no copy can be written.
-    surroundings: str = ""  # A digest of the installed libraries, and of the numbers in its arguments and variables.
+    environment_read: tuple[str, ...] = field(default=(), repr=False)  # The names of all variables but ours.
+    surroundings: str = ""  # A digest of the installed libraries, and of the numbers in its arguments.
     read_stdin: bool = False
     held_hosts: tuple[str, ...] = ()  # The servers that it tried to write to.
     open_connections: tuple[str, ...] = ()  # Those to other machines, on which no write can be held back.
@@ -346,21 +360,13 @@ class Report:
     gpus_used: tuple[str, ...] = ()  # For each rank, the GPUs on which it has memory.
 
     memory: Memory | None = None
-    step_seconds: tuple[float, ...] = ()
-    batch_seconds: float = 0.0  # The least that a batch took in the first steps. It is rough, and always known.
     climb: Climb = Climb()
     eval_batch_size: int | None = None
     evaluated: bool = False
     evaluation_varies: bool = False  # Its batches differ in cost, and the trial did not run them all.
     scan: Scan | None = None
-    largest_input: int = 0  # The most elements in the model's inputs, if they vary from step to step.
-
-    still_rising: bool = False  # The peak never levelled off.
     settled: bool = False  # Training fits. Only evaluation can still fail the trial.
-    last_news: Moment = Moment()  # The latest at which it met a new kind of work or a higher peak.
-    ran_periodic_work: bool = False
-    untested: tuple[str, ...] = ()  # What there are signs of, but it could not reach. Each completes "no trial ran".
-    was_cut: bool = False  # An epoch or an interval was cut short, which the script may not expect.
+    was_cut: bool = False  # An epoch, an interval or a threshold was brought forward, which the script may not expect.
     has_ended_epoch: bool = False
     was_abandoned: bool = False  # The work after its steps took too long, and the launcher ended it.
     done: bool = False

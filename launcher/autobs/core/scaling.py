@@ -3,6 +3,9 @@
 import enum
 import math
 
+_STEPS_FOR_A_GROWTH = 500  # docs/scaling.md has the study behind it.
+MOST_GROWTH = 32  # Published runs have borne this much, and a far longer budget often stands for no end at all.
+
 
 class LrScaling(enum.StrEnum):
     """The rule by which the learning rate follows the batch size."""
@@ -13,6 +16,11 @@ class LrScaling(enum.StrEnum):
 
     def factor(self, growth: float) -> float:
         return {"sqrt": math.sqrt(growth), "linear": growth, "none": 1.0}[self]
+
+
+def safe_growth(steps: int) -> int:
+    """The whole factor by which the global batch of a run of `steps` may grow, for it to train as well."""
+    return min(max(math.isqrt(steps // _STEPS_FOR_A_GROWTH), 1), MOST_GROWTH)
 
 
 def accumulation_for(total: int, size: int) -> int:

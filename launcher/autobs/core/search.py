@@ -31,24 +31,13 @@ class Result:
     block_load: float = 0.0  # The share of the budget that its largest activation takes.
 
 
-@dataclass(frozen=True)
-class Guess:
-    """The answer of an earlier search, with its load if memory is what ended that search."""
-
-    size: int
-    load: float | None = None
-    died_at: int | None = None  # A size that passed its trial, and then ran out of memory in the run.
-
-
 def largest_fit(results: Sequence[Result], sizes: Sizes) -> int | None:
     """The largest size that passed below every failure. A pass above a failure was only luck."""
     ceiling = smallest_failure(results)
     return max((r.size for r in results if r.fits and r.size < ceiling and r.size in sizes), default=None)
 
 
-def next_size(
-    results: Sequence[Result], sizes: Sizes, guess: Guess | None = None, climbed: Sequence[Result] = ()
-) -> int | None:
+def next_size(results: Sequence[Result], sizes: Sizes, climbed: Sequence[Result] = ()) -> int | None:
     """The size to try next, or None when `largest_fit` is the answer.
 
     `climbed` are sizes that ran inside the first trial. They draw the line until a second size has passed a trial.
@@ -57,14 +46,10 @@ def next_size(
     low, high = sizes.above(best or 0), sizes.at_most(ceiling - 1)
     if low is None or high is None or low > high:
         return None
-    if guess and low <= guess.size <= high and guess.size in sizes:
-        return guess.size
     if best and ceiling < math.inf and high <= best * (1 + WORTHWHILE_GAIN):
         return None
 
     measured = sorted((r for r in results if r.load and r.fits and r.size < ceiling), key=lambda r: r.size)
-    if guess and measured and best == guess.size and _repeats(measured[-1], guess):
-        return None
     middle = math.sqrt(low * (high + 1))
     if not measured:
         return sizes.at_most(min(max(middle, low), high) if ceiling < math.inf else high)
@@ -92,12 +77,6 @@ def next_size(
 
 def smallest_failure(results: Sequence[Result]) -> float:
     return min((r.size for r in results if not r.fits), default=math.inf)
-
-
-def _repeats(result: Result, guess: Guess) -> bool:
-    """Whether the size fills the memory as it did before, so that the rest of the search would repeat too."""
-    load, earlier = result.load or 0, guess.load or 0
-    return earlier > FRAGMENTED_LOAD and load > earlier - WORTHWHILE_GAIN / 2
 
 
 def predict(measured: Sequence[Result], most_room: float = 1) -> tuple[float, bool]:

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-from collections.abc import Mapping
 from typing import TypeVar
 
 BATCH_SIZE = "ADAPTIVE_BS_FOR_DIST"
@@ -48,10 +47,19 @@ _FLEETING = (
     r"_|OLDPWD|SHLVL|LINES|COLUMNS|DISPLAY|HOSTNAME|TMP(DIR)?|WINDOWID|STY|KRB5CCNAME|GPG_TTY|WSL_INTEROP|MASTER_ADDR"
     r"|(SSH|I?TERM|TMUX|XDG_SESSION|VSCODE|SRUN|PMIX?|OMPI|WANDB)(_.*)?|SLURM(?!_ARRAY_TASK_ID).*|INVOCATION_ID"
     r"|JOURNAL_STREAM|(.*_)?(PORT|PID|SEED|JOB_?ID|RUN_ID|VISIBLE_DEVICES)|((LOCAL|NODE|GROUP|ROLE)_)?RANK"
-    r"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+    r"|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|_?AUTOBS_.*|PATH|PYTHONPATH|PWD|HOME|USER|LOGNAME|LANG\w*|LC_.*|.*COLOR.*"
 )
 
 
-def lasting(environment: Mapping[str, str]) -> list[tuple[str, str]]:
-    """The variables from which a script might take a setting."""
-    return sorted(pair for pair in environment.items() if pair[0] not in ALL and not re.fullmatch(_FLEETING, pair[0]))
+# A plan file is often shared, and the digest of a password can be guessed.
+_SECRET = r".*(TOKEN|_KEY|SECRET|PASS|CREDENTIAL).*"
+# Libraries read these in native code, or as they are imported, where no trial sees it.
+READ_NATIVELY = (
+    "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "CUBLAS_WORKSPACE_CONFIG", "CUDNN_CONV_WSCAP_DBG", "CUDA_MODULE_LOADING", "NCCL_BUFFSIZE", "TORCHDYNAMO_DISABLE",
+    "TORCH_COMPILE_DISABLE", "OMP_NUM_THREADS",
+)  # fmt: skip
+
+
+def may_hold_a_setting(name: str) -> bool:
+    return name not in ALL and not re.fullmatch(f"{_FLEETING}|{_SECRET}", name)

@@ -3,14 +3,12 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from autobs.core import variables
 from autobs.core.errors import UsageError
 from autobs.core.readers import LARGEST_BATCH
-from autobs.core.search import Guess
 from autobs.launch.backends import Backend
-from autobs.launch.backends.command import Command
 from autobs.launch.clusters import Cluster, find_cluster
 from autobs.launch.configs import copies, files
 from autobs.launch.system.gpus import likely_gpus
@@ -19,7 +17,7 @@ from autobs.planning.candidate import Candidate
 from autobs.planning.goals import Goal, goal_for
 from autobs.planning.options import Options
 from autobs.planning.plan import Decision, Plan
-from autobs.planning.script.task import Task, fill_templates
+from autobs.planning.task import Task, fill_templates
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Invocation:
     options: Options
     backend: Backend
     other_goal_line: str = field(default="", kw_only=True)  # The command line with --goal largest or balanced.
+    earlier: Decision | None = field(default=None, kw_only=True)  # For a retry, that of the run which did not fit.
 
 
 @dataclass(frozen=True)
@@ -43,38 +42,31 @@ class Job(Invocation):
     pinned_size: int | None
 
     @property
-    def is_command(self) -> bool:
-        return isinstance(self.backend, Command)
-
-    @property
     def world_size(self) -> int | None:
-        """Only a trial shows that of a command."""
-        return None if self.is_command else self.topology.nodes * self.nproc
+        return self.backend.world_size(self.topology, self.nproc)
 
     @property
     def placement(self) -> str:
-        """What a command may derive its number of ranks from."""
-        return f"{self.topology.nodes} x {len(likely_gpus())} GPUs" if self.is_command else ""
+        return self.backend.placement(self.topology)
 
     @property
     def may_drop_ranks(self) -> bool:
         """Whether a script that is not distributed gets one rank. That needs the number of ranks to be our choice."""
-        return not self.is_command and self.options.nproc is None and self.topology.nodes == 1
+        return not (self.backend.nproc or self.options.nproc) and self.topology.nodes == 1
 
     @property
     def goal(self) -> Goal:
-        return goal_for(self.options, self.pinned_size)
+        return goal_for(self.options, self.pinned_size, self.earlier)
 
-    def task(self, guess: Guess | None) -> Task:
-        goal = self.goal
+    def task(self, lowered: Decision | None = None) -> Task:
         return Task(
             self.args,
             self.options,
             self.world_size,
-            goal.keeps_global_batch,
-            guess,
-            goal.balances,
-            self.other_goal_line,
+            self.goal.keeps_global_batch,
+            self.goal.balances,
+            self.earlier,
+            lowered,
             files.read_all(self.args).settings,
             functools.partial(copies.lines_to_edit, self.args),
         )
@@ -96,7 +88,8 @@ class Job(Invocation):
             copy.write()
         topology = replace(self.topology, port=self.topology.port or port)
         words = (self.script, *self.script_args(decision.candidate))
-        return Plan.of(decision, self.backend.command(topology, decision.world_size // topology.nodes, words))
+        command = self.backend.command(topology, decision.world_size // topology.nodes, words)
+        return Plan.of(decision, command, self.other_goal_line)
 
 
 def find_job(invocation: Invocation, count_gpus: Callable[[Job], int]) -> Job:
@@ -106,9 +99,10 @@ def find_job(invocation: Invocation, count_gpus: Callable[[Job], int]) -> Job:
     fill_templates(invocation.args, options)  # This fails now if a template has no default.
 
     def job_with(nproc: int) -> Job:
-        return Job(**vars(invocation), cluster=cluster, topology=topology, nproc=nproc, pinned_size=pinned)
+        asked = {each.name: getattr(invocation, each.name) for each in fields(Invocation)}
+        return Job(**asked, cluster=cluster, topology=topology, nproc=nproc, pinned_size=pinned)
 
-    ranks = 1 if isinstance(invocation.backend, Command) else options.nproc or cluster.gpus
+    ranks = invocation.backend.nproc or options.nproc or cluster.gpus
     if ranks == "cpu":
         return job_with(os.cpu_count() or 1)
     if isinstance(ranks, int):

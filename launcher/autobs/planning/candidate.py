@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from autobs.core import variables
+from autobs.core import names, variables
 from autobs.core.arguments import TEMPLATES, Setting, rewrite
 from autobs.core.units import format_number
-from autobs.planning.script import names
 
 
 class Role(enum.StrEnum):
@@ -79,14 +78,16 @@ class Candidate:
         return tuple(edit for edit in self.edits if edit.role.is_of_schedule and edit.is_a_change)
 
     @property
-    def changes_the_curve(self) -> bool:
-        """Whether more of the schedule changes than its intervals, which may change the learning rates of a trial."""
-        return not all(edit.setting.is_like(names.INTERVAL_OF_WORK) for edit in self.schedule_changes)
+    def has_moved_warm_up(self) -> bool:
+        return any(edit.setting.is_like(names.WARM_UP) and edit.role.is_whole for edit in self.schedule_changes)
 
     def edit_of(self, setting: Setting) -> Edit | None:
         return next((edit for edit in self.edits if edit.setting.place == setting.place), None)
 
     def factor_of(self, setting: Setting) -> Fraction:
+        """The setting may also be one of our variables."""
+        if setting.name in variables.ALL:
+            return Fraction(self.variables.get(setting.name) or setting.value or 1) / Fraction(setting.value or 1)
         return edit.factor if (edit := self.edit_of(setting)) else Fraction(1)
 
     def apply(self, args: Sequence[str]) -> tuple[str, ...]:

@@ -1,10 +1,16 @@
 """Turns the end of a search into a decision."""
 
+from dataclasses import replace
+
 from autobs.core import variables
 from autobs.core.arguments import templates_in
-from autobs.core.search import Guess
+from autobs.core.protocol import Phase
+from autobs.core.search import WORTHWHILE_GAIN
 from autobs.planning.diagnostics import advice, cost
-from autobs.planning.plan import Decision, TrialRow, typed_values
+from autobs.planning.plan import Decision, Private, TrialRow, typed_values
+from autobs.planning.reasons import Reason
+from autobs.planning.recheck import findings
+from autobs.planning.search.proof import trial_of
 from autobs.planning.search.steps import Done
 
 
@@ -37,7 +43,7 @@ def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
         device=memory.device if memory else "",
         peak_bytes=memory.peak_bytes if memory else None,
         limit_bytes=memory.limit_bytes if memory else None,
-        limited_by=done.limit.name,
+        limited_by=str(done.limit),
         templates=templates_in(task.args),
         epoch_samples=script.epoch_samples if script.keeps_last_batch else None,
         reads_batch_size=not script.batch.setting
@@ -56,11 +62,18 @@ def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
         is_inference=script.evidence.is_inference,
         scales_schedule=task.scales_schedule,
         unconfirmed=cost.unconfirmed(script, chosen),
+        lowered_from=(task.earlier.lowered_from or task.earlier.batch_size) if task.earlier else None,
+        private=_private(done),
     )
 
 
-def guess_from(done: Done) -> Guess:
-    """Where the next search for the same command should start."""
-    passed = done.space.script.passed(done.candidate.batch_size)
-    memory = passed.report.memory if passed and done.limit.is_memory else None
-    return Guess(done.candidate.batch_size, memory.load if memory else None)
+def _private(done: Done) -> Private:
+    found = Private(offer=cost.offer(done), offer_is_a_warning=not done.space.task.balances)
+    proof = trial_of(done.space.script, done.candidate)
+    if not (proof and proof.fits and proof.report.memory) or done.limit.may_lift:
+        return found
+    phases = {
+        phase: length for phase, length in proof.config.phases.items() if phase not in (Phase.CLIMB, Phase.TIMING)
+    }
+    least_load = proof.report.memory.load - WORTHWHILE_GAIN if done.limit.reason is Reason.MEMORY else 0
+    return replace(found, config=replace(proof.config, phases=phases), findings=findings(proof), least_load=least_load)

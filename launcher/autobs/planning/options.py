@@ -50,3 +50,12 @@ class Options:
     def least_bound(self) -> int:
         """An upper bound on the size that leaves at least one allowed size."""
         return self.min_batch_size + self.multiple_of - 1
+
+    def ruling_out(self, size: int) -> str:
+        """The option that does not allow `size`, if there is one."""
+        applies = {
+            "--min-batch-size": self.min_batch_size > size,
+            "--max-batch-size": (self.max_batch_size or size) < size,
+            "--multiple-of": size % self.multiple_of != 0,
+        }
+        return next(filter(applies.get, applies), "")

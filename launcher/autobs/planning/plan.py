@@ -2,15 +2,17 @@
 
 import dataclasses
 import enum
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autobs.core import names
 from autobs.core.arguments import typed_settings
+from autobs.core.protocol import TrialConfig
 from autobs.core.readers import LARGEST_BATCH
 from autobs.planning.candidate import Candidate, Edit
-from autobs.planning.script import names
 
 FORMAT_VERSION = 1
 
@@ -29,18 +31,8 @@ _TRIAL_KEYS = (
     "failed_evaluation_size",
 )  # fmt: skip
 _SETTING_KEYS = (
-    "name",
-    "value",
-    "aliases",
-    "before",
-    "label",
-    "after",
-    "items",
-    "list_style",
-    "under",
-    "is_pair",
-    "file",
-)
+    "name", "value", "aliases", "before", "label", "after", "items", "list_style", "under", "is_pair", "file",
+)  # fmt: skip
 
 
 class Outcome(enum.StrEnum):
@@ -65,6 +57,21 @@ class TrialRow:
     ranks: int = 1
     detail: str = ""
     failed_evaluation_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Private:
+    """What only the launcher needs of a plan. Each part may be missing, since any release may change them."""
+
+    data: dict[str, str] = field(default_factory=dict)  # A stamp of each other file or folder that the script read.
+    variables: dict[str, str] = field(default_factory=dict)  # A digest of each that it read, or "" if that was unset.
+    offer_is_a_warning: bool = False
+    offer: str = ""  # What leads up to the user's line with another goal. That line is new at each launch.
+    # The rest lets one trial take the place of the next search.
+    conditions: str = ""  # A digest of our version and options.
+    config: TrialConfig | None = None  # That of the trial which the decision passed.
+    findings: str = ""  # A digest of what that trial showed.
+    least_load: float = 0.0  # With less, memory has become free and a larger size may fit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +121,7 @@ class Decision:
     is_command: bool = False
     placement: str = ""
     is_inference: bool = False
+    private: Private = field(default_factory=Private, repr=False)
 
     def __post_init__(self) -> None:
         for key in ("batch_size", "default_batch_size", "grad_accum", "default_grad_accum", "world_size", "lr_scale"):
@@ -130,6 +138,10 @@ class Decision:
         if exports_lr is None:  # No trial of an older plan has given the variable a learning rate of the script's own.
             exports_lr = math.isclose(self.lr or 0, self.scaled_default_lr or 0, rel_tol=1e-6)
         return Candidate(self.batch_size, self.grad_accum, self.lr_scale, self.lr if exports_lr else None, self.edits)
+
+    @property
+    def place_of_offer(self) -> str:
+        return "warnings" if self.private.offer_is_a_warning else "notes"
 
     @property
     def scaled_default_lr(self) -> float | None:
@@ -157,13 +169,18 @@ class Plan(Decision):
     env: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, decision: Decision, command: tuple[str, ...]) -> "Plan":
-        env = decision.candidate.variables
-        return cls(**_decision_fields(decision), version=FORMAT_VERSION, command=command, env=env)
+    def of(cls, decision: Decision, command: tuple[str, ...], other_goal_line: str = "") -> "Plan":
+        values = _decision_fields(decision)
+        if offer := decision.private.offer:
+            values[decision.place_of_offer] = (f"{offer}  {other_goal_line}", *values[decision.place_of_offer])
+        return cls(**values, version=FORMAT_VERSION, command=command, env=decision.candidate.variables)
 
     @property
     def decision(self) -> Decision:
-        return Decision(**_decision_fields(self))
+        values = _decision_fields(self)
+        if self.private.offer:
+            values[self.place_of_offer] = values[self.place_of_offer][1:]
+        return Decision(**values)
 
     @property
     def script_and_args(self) -> tuple[str, ...]:
@@ -177,7 +194,8 @@ class Plan(Decision):
             {"role": edit.role.value, "setting": _pick(edit.setting, _SETTING_KEYS), "value": edit.value}
             for edit in self.edits
         ]
-        return _pick(self, _KEYS) | {"edits": edits, "trials": [_pick(row, _TRIAL_KEYS) for row in self.trials]}
+        trials, private = [_pick(row, _TRIAL_KEYS) for row in self.trials], json.dumps(dataclasses.asdict(self.private))
+        return _pick(self, _KEYS) | {"edits": edits, "trials": trials, "private": json.loads(private)}
 
 
 def typed_values(args: Sequence[str], edits: Sequence[Edit]) -> dict[str, float]:

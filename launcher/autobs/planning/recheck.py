@@ -1,15 +1,17 @@
-"""Whether a stored decision still holds for a script that has changed since."""
+"""Whether a stored decision still holds, judged from new trials."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
-from autobs.core.protocol import Report
+from autobs.core.records import digest
 from autobs.planning.candidate import Role
 from autobs.planning.knobs.batch_size import BatchSize
-from autobs.planning.knobs.learning_rate import level
+from autobs.planning.knobs.evidence import Evidence
 from autobs.planning.plan import Decision
-from autobs.planning.script.evidence import Evidence
-from autobs.planning.script.lr_series import NEAR, is_close
-from autobs.planning.trial import Trial
+from autobs.planning.trials.curves import NEAR, is_close
+from autobs.planning.trials.trial import Trial
+
+NAMES = {Role.BATCH: "batch size", Role.ACCUM: "accumulation", Role.LR: "learning rate"}
+Differences = dict[Role, tuple[float, float]]  # What a decision states, and what a trial used.
 
 
 def new_defaults(old: Decision, as_written: Evidence) -> list[str]:
@@ -18,29 +20,59 @@ def new_defaults(old: Decision, as_written: Evidence) -> list[str]:
     changed = [edit.setting for edit in old.edits if now.get(edit.setting.name) not in (None, edit.setting.value)]
     if changed or as_written.trial_ranks != old.world_size:
         return [f"{each.name} was {each.value:.10g} and is now {now[each.name]:.10g}" for each in changed]
-    numbers = _differences(as_written.first, old.default_batch_size, old.default_grad_accum, old.default_lr)
-    return [f"the {name} was {then:.10g} and is now {seen:.10g}" for name, then, seen in numbers]
+    numbers = _differences(as_written.trials[0], old.default_batch_size, old.default_grad_accum, old.default_lr)
+    found = [f"the {NAMES[role]} was {then:.10g} and is now {seen:.10g}" for role, (then, seen) in numbers.items()]
+    # A shorter run bears less growth. More data changes nothing that the plan rests on.
+    samples = as_written.options.dataset_size or (as_written.first.loader and as_written.first.loader.dataset_size)
+    has_grown = old.global_batch_size > old.default_global_batch_size
+    if has_grown and samples and samples < (old.dataset_size or 0) * (1 - NEAR):
+        found.append(f"the dataset had {old.dataset_size:,} samples and now has {samples:,}")
+    return found
 
 
-def mismatches(old: Decision, as_written: Trial, trial: Trial) -> dict[str, tuple[float, float]]:
-    """For each number that the `trial` of `old` did not train with, what `old` states and what was used."""
+def mismatches(old: Decision, as_written: Trial, trial: Trial) -> Differences:
+    """The numbers that the `trial` of `old` did not train with."""
     lr = old.scaled_default_lr if trial.report.resumed else old.lr
-    found = {name: pair for name, *pair in _differences(trial.report, old.batch_size, old.grad_accum, lr)}
+    found = _differences(trial, old.batch_size, old.grad_accum, lr)
     if not trial.report.loader and old.batch_size != old.default_batch_size:
         setting = next((edit.setting for edit in old.candidate.edits_of(Role.BATCH)), None)
         knob = BatchSize(old.default_batch_size, setting, default_extents=as_written.report.input_extents)
         if knob.observed(trial) == old.default_batch_size:
-            found["batch size"] = [old.batch_size, old.default_batch_size]
-    return {name: (then, seen) for name, (then, seen) in found.items()}
+            found[Role.BATCH] = (old.batch_size, old.default_batch_size)
+    return found
 
 
-def _differences(report: Report, size: int, accum: int, lr: float | None) -> Iterator[tuple[str, float, float]]:
+def _differences(trial: Trial, size: int, accum: int, lr: float | None) -> Differences:
+    report, counted, found = trial.report, trial.accumulation, Differences()
     if report.loader and report.loader.batch_size != size:
-        yield "batch size", size, report.loader.batch_size
-    if report.grad_accum and report.accum_is_sure and report.grad_accum != accum:
-        yield "accumulation", accum, report.grad_accum
+        found[Role.BATCH] = (size, report.loader.batch_size)
+    if counted.batches and counted.is_sure and counted.batches != accum:
+        found[Role.ACCUM] = (accum, counted.batches)
     # A group that the loop sets shows its learning rate only after the warm-up.
-    shown = [group for group in report.groups if not (group.is_default and (group.is_rising or not group.peak))]
-    used = [each for group in shown for each in (level(group), group.base, report.resumed and group.built) if each]
+    shown = [curve for curve in trial.curves if curve.known or not curve.group.is_default]
+    used = [each for c in shown for each in (c.likeliest, c.group.base, report.resumed and c.group.built) if each]
     if lr and used and not any(is_close(lr, each, NEAR) for each in used):
-        yield "learning rate", lr, used[0]
+        found[Role.LR] = (lr, used[0])
+    return found
+
+
+def findings(trial: Trial) -> str:
+    """A digest of all that a trial showed, but for memory and time."""
+    report, loader = trial.report, trial.report.loader
+    settings = [each for each in report.settings if not each.is_like("seed|port")]  # Each start may draw its own.
+    return digest(
+        (report.surroundings, settings, report.options, sorted(report.variables_read), report.weight_files),
+        (trial.ranks, trial.replicas, trial.ending, report.resumed, report.memory and report.memory.device),
+        (replace(loader, mean_batch_size=None) if loader else report.input_extents, report.other_loaders),
+        (sorted(map(repr, report.shards)), trial.accumulation.batches, [(c.group, c.first) for c in trial.curves]),
+        (report.evaluated, report.evaluation_varies, trial.is_still_rising, report.was_abandoned),
+        report.scan and (report.scan.varies, report.scan.seen == report.scan.total),
+    )
+
+
+def confirmed(old: Decision, trial: Trial) -> Decision | None:
+    """`old` with the memory of `trial`, if that showed all that the trial of the search did."""
+    memory = trial.report.memory
+    if trial.fits and memory and memory.load >= old.private.least_load and findings(trial) == old.private.findings:
+        return replace(old, peak_bytes=memory.peak_bytes, limit_bytes=memory.limit_bytes)
+    return None

@@ -7,19 +7,19 @@ from types import FrameType
 
 from autobs.probe.patching import Hook, around
 
-_is_compiling: Callable[[], bool] = lambda: False  # noqa: E731
+is_compiling: Callable[[], bool] = lambda: False  # noqa: E731
 
 
-def stand_aside_for(is_compiling: Callable[[], bool]) -> None:
-    """torch.compile traces through `os.environ`, and would break its graph at our hook."""
-    global _is_compiling
-    _is_compiling = is_compiling
+def stand_aside_for(tells: Callable[[], bool]) -> None:
+    """torch.compile traces through `os.environ` and watched numbers, and would break its graph at our hooks."""
+    global is_compiling
+    is_compiling = tells
 
 
 def on_read(callback: Callable[[str], None]) -> None:
     @around(type(os.environ), "__getitem__", in_children=True)
     def _(read: Hook, environ: object, name: str | bytes) -> object:
-        if not _is_compiling() and isinstance(name, str) and _caller().f_code.co_name not in ("copy", "__iter__"):
+        if not is_compiling() and isinstance(name, str) and _caller().f_code.co_name not in ("copy", "__iter__"):
             callback(name)
         return read(environ, name)
 

@@ -1,4 +1,4 @@
-"""Times a step at doubling sizes, by the policy of `--goal fastest`."""
+"""Times a step at doubling sizes, and returns the fastest."""
 
 import functools
 import logging
@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable
 
 from autobs.core.search import Result
 from autobs.core.sizes import Sizes
-from autobs.core.speed import EPOCH_SHARE, TIMED_STEPS, fastest, next_to_time, throughput
+from autobs.core.speed import EPOCH_SHARE, TIMED_STEPS, throughput
 from autobs.train.common import ranks
 from autobs.train.common.attempts import Failure, attempt, free_memory
 from autobs.train.common.checks import check_counts
 from autobs.train.common.devices import synchronize
+from autobs.train.common.doubling import fastest, next_to_time
 from autobs.train.common.snapshot import Snapshot, Stateful, undone_afterwards
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,15 @@
 """The user's own command, which starts the ranks in a way that we need not know."""
 
+import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from autobs.core import variables
 from autobs.core.errors import UsageError
 from autobs.launch.backends.torchrun import Torchrun
 from autobs.launch.clusters import Cluster
+from autobs.launch.system.gpus import likely_gpus
 from autobs.launch.topology import Topology
 
 _MEETING_OPTIONS = {
@@ -18,6 +22,8 @@ class Command:
     """The backend that runs any program as it was typed. torchrun's options only say where the launchers meet."""
 
     rendezvous: Torchrun
+    is_command = True
+    nproc = 1  # Whatever the ranks are, we start only the command.
     runs_module = False
     numa_binding = ""
 
@@ -42,6 +48,31 @@ class Command:
         # Any port but one that was typed for us is the command's, which its trials need.
         is_ours = not self.rendezvous.typed.keys().isdisjoint({"--master-port", "--rdzv-endpoint"})
         return topology if is_ours else replace(topology, port=None)
+
+    def check_script(self, script: str) -> None:
+        if not shutil.which(script):
+            hint = f"write ./{script}" if os.access(script, os.X_OK) else f"write bash {script}, or chmod +x it"
+            raise UsageError(f"{script[:200]} cannot be run as it is", hint)
+
+    def script_key(self, script: str) -> str:
+        return script
+
+    def telling_words(self, args: Sequence[str]) -> list[str]:
+        """Any number in a command may be that of its ranks."""
+        return list(args)
+
+    def world_size(self, topology: Topology, nproc: int) -> None:
+        """Only a trial shows it."""
+
+    def placement(self, topology: Topology) -> str:
+        return f"{topology.nodes} x {len(likely_gpus())} GPUs"
+
+    def launchers(self, topology: Topology) -> int:
+        return topology.nodes
+
+    def size_reader(self, size: int) -> tuple[str, str]:
+        """A command may run in another environment, which has no autobs to import."""
+        return "os", f'int(os.environ.get("{variables.BATCH_SIZE}", {size}))'
 
     def command(self, topology: Topology, nproc: int, words: Sequence[str]) -> tuple[str, ...]:
         return tuple(words)

@@ -1,6 +1,8 @@
 """All that we know of torchrun, without importing torch: its options, what it gives each rank, and its command."""
 
 import functools
+import importlib.machinery
+import importlib.util
 import os
 import re
 import shutil
@@ -11,6 +13,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from autobs.core.arguments import without_numbers
 from autobs.core.errors import LaunchError, UsageError
 from autobs.core.readers import read, whole
 from autobs.launch.clusters import Cluster
@@ -44,6 +47,9 @@ class Torchrun:
 
     typed: Mapping[str, str | None]
     options: Mapping[str, str | None]  # Those that were typed, and those that PET_* variables set.
+
+    is_command = False
+    nproc = None  # The user or the machine decides.
 
     @classmethod
     def with_options(cls, typed: Mapping[str, str | None]) -> "Torchrun":
@@ -88,6 +94,45 @@ class Torchrun:
             return Topology(nodes, None, host, number)
         rank = given.get("--node-rank") or str(cluster.node_rank or 0)
         return Topology(nodes, read(whole(0, nodes - 1), rank, "--node-rank"), host, number)
+
+    def check_script(self, script: str) -> None:
+        if self.runs_module:
+            if not _has_module(script):
+                raise UsageError(
+                    f"there is no module {script[:200]}", "run this from the folder that holds its package"
+                )
+        elif not os.path.exists(script):
+            if _has_module(script):
+                raise UsageError(
+                    f"there is no script or command {script[:200]}", "for a module, write -m before its name"
+                )
+            if "." in script or "/" in script:
+                raise UsageError(f"there is no script {script[:200]}", "check its path from this folder")
+            hint = "check its spelling, and activate the environment that has it"
+            raise UsageError(f"there is no script or command {script[:200]}", hint)
+
+    def script_key(self, script: str) -> str:
+        """What names the script among the stored plans."""
+        return script if self.runs_module else os.path.abspath(script)
+
+    def telling_words(self, args: Sequence[str]) -> list[str]:
+        """Those that may choose a config. Named numbers are left out, since a plan lists those that it depends on."""
+        return without_numbers(args)
+
+    def world_size(self, topology: Topology, nproc: int) -> int:
+        return topology.nodes * nproc
+
+    def placement(self, topology: Topology) -> str:
+        """What else the number of ranks may depend on."""
+        return ""
+
+    def launchers(self, topology: Topology) -> int:
+        """How many programs of the user's start ranks in a trial."""
+        return 0
+
+    def size_reader(self, size: int) -> tuple[str, str]:
+        """A module, and the call through which a script can take its size from us."""
+        return "autobs", f"autobs.batch_size({size})"
 
     def command(self, topology: Topology, nproc: int, script_and_args: Sequence[str]) -> tuple[str, ...]:
         options = {**self.typed, "--nproc-per-node": str(nproc)}
@@ -148,6 +193,19 @@ def ask_installed() -> dict[str, bool]:
         message = f"torchrun did not list its options within {_ASK_SECONDS} s"
         raise LaunchError(message, "check that python -c 'import torch' works here") from None
     return {name: value == "1" for name, _, value in (line.partition(" ") for line in answer.stdout.splitlines())}
+
+
+def _has_module(name: str) -> bool:
+    """Looks for the module without importing its packages, which are the user's code."""
+    top, *inner = name.split(".")
+    if not all(part.isidentifier() or "-" in part for part in (top, *inner)):
+        return False
+    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    for part in inner:
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+        folders = [os.path.join(folder, part) for folder in folders]
+    return spec is not None
 
 
 def _from_variables() -> dict[str, str | None]:

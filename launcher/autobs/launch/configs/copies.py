@@ -5,9 +5,11 @@ from its name up to the first dot, stays where it is. `planning/search/same_path
 """
 
 import contextlib
+import glob
 import os
 import secrets
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +18,11 @@ from autobs.core.errors import LaunchError
 from autobs.core.protocol import COPY_TAG
 from autobs.core.records import digest
 from autobs.launch.configs import files
-from autobs.launch.system.files import write_text
+from autobs.launch.system.files import read_text, write_text
 from autobs.planning.candidate import Edit
 
 _TAG_LENGTH = 8
+_OLD_SECONDS = 7 * 24 * 3600  # A job that was given a dry run's command may wait this long in a queue.
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,22 @@ def for_the_run(args: Sequence[str], edits: Sequence[Edit]) -> list[Copy]:
 def for_a_trial(args: Sequence[str], edits: Sequence[Edit]) -> list[Copy]:
     """These are removed after the trial, so they must be no run's."""
     return [Copy(path, text, secrets.token_hex(_TAG_LENGTH // 2)) for path, text in _edited(args, edits)]
+
+
+def old_ones(args: Sequence[str]) -> dict[Path, str]:
+    """This user's copies that no launch has written for long, each with its tag. One that was edited is the user's."""
+    found = {}
+    for original in {each for path in files.named_in(args) for each in (Path(path), Path(path).resolve())}:
+        for path in original.parent.glob(f"{glob.escape(original.stem)}{COPY_TAG}*{original.suffix}"):
+            with contextlib.suppress(OSError, ValueError):
+                tag, facts = COPY_TAG + digest(read_text(path))[:_TAG_LENGTH], path.lstat()
+                if (
+                    path.stem.endswith(tag)
+                    and facts.st_uid == os.getuid()
+                    and time.time() - facts.st_mtime > _OLD_SECONDS
+                ):
+                    found[path] = tag
+    return found
 
 
 def replaced(args: Sequence[str], original: str, path: str) -> tuple[str, ...]:

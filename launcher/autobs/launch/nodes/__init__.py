@@ -1,16 +1,19 @@
 """The launchers of a job's nodes. The first is the leader: it decides, and the others check and follow."""
 
 import contextlib
+import functools
 from typing import Any
 
 from autobs.launch.job import Job
+from autobs.launch.nodes import multi_node_runner
 from autobs.launch.nodes.group import NodeGroup
 from autobs.launch.nodes.heartbeat import Message
 from autobs.launch.nodes.rendezvous import hides_behind_loopback, rendezvous_of
+from autobs.launch.plans import plan_file
 from autobs.launch.trials.local_runner import LocalRunner
 from autobs.planning.diagnostics.progress import Progress
-from autobs.planning.plan import Decision
-from autobs.planning.trial import TrialRunner
+from autobs.planning.plan import Decision, Plan
+from autobs.planning.trials.trial import TrialRunner
 
 
 class SingleNode:
@@ -29,8 +32,8 @@ class SingleNode:
     def check(self) -> None:
         pass
 
-    def runner(self, local: LocalRunner) -> TrialRunner:
-        return local.run
+    def await_farewells(self) -> None:
+        pass
 
     def agree(self, decision: Decision) -> None:
         pass
@@ -51,3 +54,18 @@ def join_nodes(job: Job, progress: Progress) -> contextlib.AbstractContextManage
         return NodeGroup(
             rendezvous_of(job), job.cluster.host if job.topology.nodes <= job.cluster.nodes else lambda _: None
         )
+
+
+def runner_on(nodes: Nodes, local: LocalRunner) -> TrialRunner:
+    """For the leader: runs trials on all nodes. The others start their imports now."""
+    nodes.say(do="prepare")
+    return functools.partial(multi_node_runner.lead, nodes, local) if isinstance(nodes, NodeGroup) else local.run
+
+
+def follow(group: NodeGroup, job: Job, local: LocalRunner) -> Plan:
+    """For the others: take part in the leader's trials, and return this node's plan for its decision."""
+    multi_node_runner.follow(group, local)
+    local.server.close()
+    hint = "run the same command on every node"
+    decision = group.accept(lambda decision: plan_file.check_applies(decision, job, "the plan of node 0", hint))
+    return job.plan_for(decision, group.run_port)

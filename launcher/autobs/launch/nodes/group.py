@@ -1,7 +1,6 @@
 """The launchers of a job on several nodes, as one of them sees the others."""
 
 import contextlib
-import functools
 import socket
 import time
 from collections.abc import Callable
@@ -10,16 +9,11 @@ from typing import Any, Self, TypeVar
 
 from autobs.core.errors import LaunchError, NodeError
 from autobs.core.records import load
-from autobs.launch.job import Job
-from autobs.launch.nodes import multi_node_runner
 from autobs.launch.nodes.heartbeat import Message
 from autobs.launch.nodes.rendezvous import Rendezvous, attend
-from autobs.launch.plans import plan_file
 from autobs.launch.system import ports, signals
 from autobs.launch.system.signals import Interrupted
-from autobs.launch.trials.local_runner import LocalRunner
-from autobs.planning.plan import Decision, Plan
-from autobs.planning.trial import TrialRunner
+from autobs.planning.plan import Decision, Private
 
 Record = TypeVar("Record")
 
@@ -57,11 +51,17 @@ class NodeGroup:
         cause = "it has ended"
         if error:
             cause = str(error) if isinstance(error, LaunchError | Interrupted) else repr(error)
-        self.say(error=cause, hint=getattr(error, "hint", ""), status=getattr(error, "exit_status", 1), gone=True)
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self.is_leader and error and time.monotonic() < deadline and not self._all_say("gone"):
-            time.sleep(_POLL_SECONDS)
+        hint, log, status = getattr(error, "hint", ""), getattr(error, "log", ""), getattr(error, "exit_status", 1)
+        self.say(error=cause, hint=hint, log=log, status=status, gone=True)
+        if error:
+            self.await_farewells()
         self._heartbeat.close()
+
+    def await_farewells(self) -> None:
+        """The leader's store has to last until the others have heard its last message."""
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self.is_leader and time.monotonic() < deadline and not self._all_say("gone"):
+            time.sleep(_POLL_SECONDS)
 
     @property
     def is_leader(self) -> bool:
@@ -86,6 +86,7 @@ class NodeGroup:
         for peer, message in self.heard.items():
             if "error" in message:
                 error = NodeError(f"{self._names([peer])}: {message['error']}", str(message.get("hint", "")))
+                error.log = str(message.get("log", ""))
                 error.exit_status = 2 if message.get("status") == 2 else 1
                 raise error
         hint = "see its output, and check the network"
@@ -102,22 +103,9 @@ class NodeGroup:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def runner(self, local: LocalRunner) -> TrialRunner:
-        """For the leader: runs trials on all nodes. The others start their imports now."""
-        self.say(do="prepare")
-        return functools.partial(multi_node_runner.lead, self, local)
-
-    def follow(self, job: Job, local: LocalRunner) -> Plan:
-        """For the others: take part in the leader's trials, and return this node's plan for its decision."""
-        multi_node_runner.follow(self, local)
-        local.server.close()
-        hint = "run the same command on every node"
-        decision = self.accept(lambda decision: plan_file.check_applies(decision, job, "the plan of node 0", hint))
-        return job.plan_for(decision, self.run_port)
-
     def agree(self, decision: Decision) -> None:
         """Have every node accept `decision`, then leave the rendezvous' port to the real run."""
-        numbers = replace(decision, trials=(), warnings=(), notes=(), sources={})
+        numbers = replace(decision, trials=(), warnings=(), notes=(), sources={}, private=Private())
         self.say(do="accept", decision=numbers, ports=[self.run_port, self._spare_port])
         self.wait(lambda: self._all_say("accepts"))
         self.say(do="go")

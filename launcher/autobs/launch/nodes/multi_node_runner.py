@@ -5,31 +5,29 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from autobs.core.protocol import TrialConfig
+from autobs.launch.nodes.group import NodeGroup
 from autobs.launch.nodes.heartbeat import Message
 from autobs.launch.system import ports
 from autobs.launch.topology import Topology
 from autobs.launch.trials.local_runner import LocalRunner
 from autobs.launch.trials.monitor import PEER_FAILURE_SECONDS, POLL_SECONDS, TrialMonitor
 from autobs.planning.candidate import Candidate
-from autobs.planning.trial import Trial, merge
-
-if TYPE_CHECKING:
-    from autobs.launch.nodes.group import NodeGroup
+from autobs.planning.trials.merging import merge
+from autobs.planning.trials.trial import Trial
 
 _numbers = itertools.count(1)
 
 
-def lead(group: "NodeGroup", runner: LocalRunner, candidate: Candidate | None, config: TrialConfig) -> Trial:
+def lead(group: NodeGroup, runner: LocalRunner, candidate: Candidate | None, config: TrialConfig) -> Trial:
     """One trial. It runs again if it ended early to let a node prepare for it."""
     while (trial := _lead_once(group, runner, candidate, config)).report.must_repeat:
         pass
     return trial
 
 
-def _lead_once(group: "NodeGroup", runner: LocalRunner, candidate: Candidate | None, config: TrialConfig) -> Trial:
+def _lead_once(group: NodeGroup, runner: LocalRunner, candidate: Candidate | None, config: TrialConfig) -> Trial:
     number = next(_numbers)
     with ports.bind() as holder:
         port = ports.number(holder)
@@ -41,9 +39,9 @@ def _lead_once(group: "NodeGroup", runner: LocalRunner, candidate: Candidate | N
     return _combine(trials)
 
 
-def follow(group: "NodeGroup", runner: LocalRunner) -> None:
+def follow(group: NodeGroup, runner: LocalRunner) -> None:
     """Do as the first node says, until it has a plan."""
-    done = None
+    done, runner.logs.place = None, f" on {socket.gethostname()}"
     while True:
         group.wait(lambda last=done: group.heard[0] != last)  # type: ignore[misc]
         done = order = group.heard[0]
@@ -57,7 +55,7 @@ def follow(group: "NodeGroup", runner: LocalRunner) -> None:
             group.say(stopped=order.get("number"))
 
 
-def _take_part(group: "NodeGroup", runner: LocalRunner, order: Message) -> None:
+def _take_part(group: NodeGroup, runner: LocalRunner, order: Message) -> None:
     candidate = order["candidate"] and group.read(Candidate, order["candidate"])
     config, port = group.read(TrialConfig, order["config"]), group.read(int, order["port"])
     with runner.start(candidate, config, _topology(group, port)) as monitor:
@@ -67,17 +65,15 @@ def _take_part(group: "NodeGroup", runner: LocalRunner, order: Message) -> None:
             group.check()
             if not trial:
                 trial = monitor.poll()
-                if trial and trial.log:
-                    trial = replace(trial, log=f"{trial.log} on {socket.gethostname()}")
                 group.say(number=order["number"], stalled=monitor.is_stalled, trial=trial)
             time.sleep(POLL_SECONDS)
 
 
-def _topology(group: "NodeGroup", port: int) -> Topology:
+def _topology(group: NodeGroup, port: int) -> Topology:
     return Topology(group.rendezvous.nodes, group.rank, group.rendezvous.host, port)
 
 
-def _collect(group: "NodeGroup", monitor: TrialMonitor, number: int) -> list[Trial]:
+def _collect(group: NodeGroup, monitor: TrialMonitor, number: int) -> list[Trial]:
     trials: dict[int, Trial] = {}
     give_up = float("inf")
     while len(trials) < group.rendezvous.nodes and time.monotonic() < give_up:

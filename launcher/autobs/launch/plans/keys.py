@@ -21,6 +21,5 @@ def search_options(job: Job) -> list[tuple[str, str]]:
 
 
 def path(folder: Path, job: Job, *more: object) -> Path:
-    script = job.script if job.backend.runs_module or job.is_command else os.path.abspath(job.script)
-    key = json.dumps([os.getcwd(), script, job.args, *more])
+    key = json.dumps([os.getcwd(), job.backend.script_key(job.script), job.args, *more])
     return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

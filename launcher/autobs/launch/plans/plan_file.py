@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from autobs.core import variables
@@ -11,9 +12,9 @@ from autobs.core.errors import UsageError
 from autobs.core.records import load
 from autobs.core.units import format_bytes
 from autobs.launch.job import Job
-from autobs.launch.system.files import read_text
+from autobs.launch.system.files import read_bytes
+from autobs.planning.candidate import Role
 from autobs.planning.plan import FORMAT_VERSION, Decision, Plan, typed_values
-from autobs.planning.retry import is_consistent
 
 
 def dump(plan: Plan) -> str:
@@ -23,11 +24,11 @@ def dump(plan: Plan) -> str:
 def read(path: Path) -> Plan:
     hint = "delete it to search again"
     try:
-        text = read_text(path)
+        content = read_bytes(path)
     except ValueError as problem:
         raise UsageError(f"the plan {path} {problem}", hint) from None
     try:
-        data = json.loads(text)
+        data = json.loads(content)
         version = data.get("version", FORMAT_VERSION) if isinstance(data, dict) else FORMAT_VERSION
         if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
             message = f"the plan {path} has version {str(version)[:40]}, and this autobs reads {FORMAT_VERSION}"
@@ -41,6 +42,34 @@ def read(path: Path) -> Plan:
             f"{hint}; to choose the size yourself, also set {variables.BATCH_SIZE}",
         )
     return plan
+
+
+def is_consistent(plan: Plan) -> bool:
+    """Whether the script would get the numbers that the plan states. People do edit one of them by hand."""
+    # The first release gave the variable the scaled default, whatever the script made of it.
+    numbers = replace(plan.candidate, lr=plan.scaled_default_lr) if plan.exports_lr is None else plan.candidate
+    due = {
+        Role.BATCH: plan.batch_size / plan.default_batch_size,
+        Role.ACCUM: plan.grad_accum / plan.default_grad_accum,
+        Role.LR: plan.lr_scale,
+    }
+    pairs = [(float(edit.factor), due[edit.role]) for edit in plan.edits if edit.role in due]
+    if plan.lr and numbers.edits_of(Role.LR) and not plan.overrides_lr:
+        pairs.append((plan.lr, plan.scaled_default_lr or 0))
+    arrives = {
+        Role.BATCH: plan.reads_batch_size is not False,
+        Role.ACCUM: plan.reads_accum or plan.derives_accum,
+    }
+    # The stored command is never run, but it shows which settings were edited when the plan was made.
+    edited = {name for edit in plan.edits for name in edit.setting.names}
+    stored = {} if plan.templates else typed_values(plan.script_and_args[1:], plan.edits)
+    return (
+        plan.env in (numbers.variables, plan.candidate.variables)
+        and all(edit.value > 0 for edit in plan.edits)
+        and all(math.isclose(*pair, rel_tol=1e-6) for pair in pairs)
+        and all(due[role] == 1 or arrives[role] or numbers.edits_of(role) for role in arrives)
+        and all(name in edited or value == plan.typed.get(name) for name, value in stored.items())
+    )
 
 
 def read_for(job: Job, path: Path, hint: str) -> Plan:
@@ -74,7 +103,7 @@ def doubts(plan: Plan, job: Job) -> Iterator[str]:
 
 
 def _difference(plan: Decision, job: Job) -> str:
-    if plan.is_command != job.is_command:
+    if plan.is_command != job.backend.is_command:
         return "a command that starts its own ranks" if plan.is_command else "a script under torchrun"
     if job.world_size not in (None, plan.world_size) and not (
         job.may_drop_ranks and plan.world_size == 1 and plan.is_distributed is False

@@ -1,7 +1,7 @@
-"""Small text files: read as people save them, and written so that no reader sees half of one."""
+"""Small text files: read with a clear error, and written so that no reader sees half of one."""
 
-import codecs
 import contextlib
+import io
 import os
 import tempfile
 from pathlib import Path
@@ -10,25 +10,25 @@ from autobs.core.errors import UsageError
 from autobs.core.units import MIB, format_bytes
 
 _LARGEST = MIB
-_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     """Raises ValueError that completes the sentence "The file …"."""
     try:
         if path.exists() and not path.is_file():
             raise ValueError("is not a file")
-        with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
+        if path.stat().st_size > _LARGEST:
+            raise ValueError(f"is larger than {format_bytes(_LARGEST)}")
+        return path.read_bytes()
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}") from None
-    if len(data) > _LARGEST:
-        raise ValueError(f"is larger than {format_bytes(_LARGEST)}")
+
+
+def read_text(path: Path) -> str:
     try:
-        text = data.decode(_MARKS.get(data[:2], "utf-8-sig"))
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
     except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise ValueError("is not UTF-8; save it in that encoding") from None
 
 
 def write_text(path: Path, text: str, *, replace: bool = True, mode: int | None = None) -> None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from autobs.core.oom import Cause
+from autobs.core.oom import Cause, says_killed
 from autobs.core.protocol import Failure, Report, Stage
 from autobs.launch.system.processes import ProcessTree
 from autobs.launch.trials.inbox import Inbox
@@ -46,6 +47,21 @@ class CommandInbox(Inbox):
     def is_loading(self) -> bool:
         """Without torch, a busy process may be the whole job of another framework."""
         return self._uses_torch
+
+    def processes(self, started: Sequence[int], tree: ProcessTree) -> dict[int, int]:
+        """If none trains yet, any of them may be the one that hangs."""
+        is_training = any(report.stage is not Stage.STARTING for report in self.reports)
+        living = {process.pid for process in tree.members}
+        return {name: name for name in (self.names if is_training else self.parents) if name in living}
+
+    def world_size(self, started: int) -> int:
+        """That of its process group, or else the number of its processes that train."""
+        training = sum(report.stage is not Stage.STARTING for report in self.reports)
+        return max(report.world_size for report in self.reports) or max(training, started)
+
+    def was_killed(self, output: str) -> bool:
+        """Only the rank's own launcher sees that."""
+        return says_killed(output)
 
     def survey(self, tree: ProcessTree) -> None:
         """Looks for a process that has loaded torch and has no probe."""

@@ -6,7 +6,6 @@ from typing import Self
 from autobs.core.errors import LaunchError, UsageError
 from autobs.core.protocol import Gpu
 from autobs.core.records import load
-from autobs.launch import preflight
 from autobs.launch.job import Job
 from autobs.launch.system.gpus import likely_gpus, uses_mps
 from autobs.launch.trials.program import program_of
@@ -78,7 +77,7 @@ class ForkServer:
     def count_gpus(self, job: Job) -> int:
         """On a failure it returns the guess in `job` and sets `failure`, so that the other nodes can be told."""
         try:
-            preflight.check_script(job)  # A wrong path should not have to wait for the imports.
+            job.backend.check_script(job.script)  # A wrong path should not have to wait for the imports.
             if not self.gpus(job) and job.options.nproc in ("gpu", "xpu"):
                 raise UsageError(f"--nproc {job.options.nproc} finds no GPU", "give a number of ranks")
         except LaunchError as error:

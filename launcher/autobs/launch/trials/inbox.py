@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,6 @@ class Inbox:
         self.failed: list[int] = []  # The ranks that failed, in order.
         self.parents: dict[int, int] = {}  # For each process below a command.
         self._path, self._offset = folder / REPORTS_FILE, 0
-        self._fields: dict[int, dict[str, Any]] = {}
         self._latest = dict(enumerate(self.reports))
         self._failures: list[int] = []
 
@@ -36,23 +37,38 @@ class Inbox:
         """Whether work before the first batch is likely to be the script's set-up."""
         return True
 
+    def processes(self, started: Sequence[int], tree: ProcessTree) -> dict[int, int]:
+        """The id of each process that may hang, under its name. `started` are those that we started."""
+        return dict(enumerate(started))
+
+    def world_size(self, started: int) -> int:
+        return started
+
+    def was_killed(self, output: str) -> bool:
+        """Whether `output` tells of a rank's death that its report does not."""
+        return False
+
     def survey(self, tree: ProcessTree) -> None:
         """Checks of the processes that cost too much for every poll."""
 
     def read(self) -> bool:
         """Returns whether any rank has shown progress since the last call."""
-        lines, changed = self._new_lines(), set()
+        lines, changed = self._new_lines(), dict[int, dict[str, Any]]()
         for changes in map(json.loads, lines):
             name = changes.pop("from")
             if "parent" in changes:
                 self.parents[name] = changes.pop("parent")
             if changes and name not in self._failures:
-                self._fields[name] = self._fields.get(name, {}) | changes
-                changed.add(name)
+                fields = changed.setdefault(name, {"steps": []})
+                fields["steps"] += changes.pop("steps", ())
+                fields |= changes
                 if changes.get("failure") or changes.get("exit_status"):
                     self._failures.append(name)
+        for name, fields in changed.items():
+            old, new = self._latest.get(name, Report()), load(Report, fields)
+            news: dict[str, Any] = {key: getattr(new, key) for key in fields} | {"steps": old.steps + new.steps}
+            self._latest[name] = replace(old, **news)
         if changed:
-            self._latest |= {name: load(Report, self._fields[name]) for name in changed}
             self._present()
         return bool(lines)
 

@@ -24,7 +24,7 @@ from autobs.launch.trials.host_limits import HostLimits
 from autobs.launch.trials.logs import Logs
 from autobs.launch.trials.monitor import TrialMonitor
 from autobs.planning.candidate import Candidate
-from autobs.planning.trial import Trial
+from autobs.planning.trials.trial import Trial
 
 _PARENT_BYTES = 500 * MIB  # The fork server takes this now, and torchrun's agent in the real run.
 
@@ -34,7 +34,7 @@ class LocalRunner:
 
     def __init__(self, job: Job, server: ForkServer, pulse: Callable[[], None]) -> None:
         """`pulse` is called during every wait, and may raise."""
-        self.server, self._job, self._logs = server, job, Logs(keeps_all=job.options.explain)
+        self.server, self._job, self.logs = server, job, Logs(keeps_all=job.options.explain)
         server.pulse = pulse
         self._trials = 0
         free, allowed = resources.free_memory() + server.resident_bytes, job.cluster.memory_bytes
@@ -50,7 +50,7 @@ class LocalRunner:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.server.close()
         if isinstance(error, LaunchError):
-            self._logs.keep_those_named_by(error)
+            self.logs.keep_for(error)
 
     def prepare(self, job: Job | None = None) -> None:
         """Start the fork server. Later trials are those of `job`, if it is given."""
@@ -77,14 +77,18 @@ class LocalRunner:
         words, closed = self._with_copies(candidate, folder)
         args = tuple(job.backend.rank_args(words, rank) for rank in ranks)
         variables = tuple(job.backend.rank_variables(topology, job.nproc, rank) | ours for rank in ranks)
-        request = Request(folder, shared, args, variables, limits, config, topology.nodes if job.is_command else 0)
+        request = Request(folder, shared, args, variables, limits, config, job.backend.launchers(topology))
         host = HostLimits(self._host_bytes, self._counted, scratch.room(folder, self._host_bytes))
         blank = Trial(
-            candidate, Report(closed_configs=closed), ranks=topology.nodes * job.nproc, notes=self.server.warnings
+            candidate,
+            Report(closed_configs=closed),
+            ranks=topology.nodes * job.nproc,
+            notes=self.server.warnings,
+            config=config,
         )
         measure_gpus = functools.partial(gpus.used_bytes, limits.gpus)
         used_before = measure_gpus()
-        monitor = TrialMonitor(process, request, blank, host, job.options, self._logs)
+        monitor = TrialMonitor(process, request, blank, host, job.options, self.logs)
         yield monitor
         process.end_ranks()
         gpus.await_release(measure_gpus, used_before, process.check)

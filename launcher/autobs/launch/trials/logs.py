@@ -23,25 +23,27 @@ def tail(path: Path, size: int = 4 * MIB) -> str:
 
 
 class Logs:
-    """The output of a launch's trials. Unless it `keeps_all`, it saves only what an error points the user to."""
+    """The output of a launch's trials. Unless it `keeps_all`, it saves only that of the trial behind an error."""
 
     def __init__(self, keeps_all: bool) -> None:
         self.keeps_all = keeps_all
+        self.place = ""  # Words for this node, if the user reads the messages of another.
         self._folder = platformdirs.user_log_path("autobs")
         self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self._texts: dict[Path, str] = {}
 
     def add(self, text: str) -> str:
-        """Returns the path that the text has, or would have."""
+        """Returns where the text is, or would be."""
         path = self._folder / f"{self._name}-{len(self._texts) + 1}.log"
         self._texts[path] = text
-        return "" if self.keeps_all and not self._save(path) else str(path)
+        return "" if self.keeps_all and not self._save(path) else f"{path}{self.place}"
 
-    def keep_those_named_by(self, error: LaunchError) -> None:
-        for path, text in self._texts.items():
-            if str(path) in error.hint and not self._save(path):
-                error.hint = "\n".join(line for line in error.hint.splitlines() if str(path) not in line)
-                error.output = text
+    def keep_for(self, error: LaunchError) -> None:
+        own = next((path for path in self._texts if f"{path}{self.place}" == error.log), None)
+        if own and not self._save(own):
+            error.output = self._texts[own]
+        elif error.log and not self.place:
+            error.hint = f"{error.hint}\nthe trial's full output is in {error.log}".lstrip()
 
     def _save(self, path: Path) -> bool:
         try:

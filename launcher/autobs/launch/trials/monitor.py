@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from autobs.core.oom import Cause, classify_text, says_killed
+from autobs.core.oom import Cause, classify_text
 from autobs.core.protocol import COPY_TAG, HELD_FILE, STRAYS_FILE, Failure, Report, Request, Stage, output_file
 from autobs.core.units import GIB, count
 from autobs.launch.trials import caches, scratch, stacks
@@ -16,11 +16,11 @@ from autobs.launch.trials.logs import Logs, tail
 from autobs.launch.trials.server_process import ServerProcess
 from autobs.launch.trials.write_hints import Writes
 from autobs.planning.options import Options
-from autobs.planning.trial import Trial, Verdict, merge
+from autobs.planning.trials.merging import merge
+from autobs.planning.trials.trial import Trial, Verdict
 
 PEER_FAILURE_SECONDS = 2.0  # How long to wait for the cause, when ranks have only lost a peer.
 POLL_SECONDS = 0.02
-_EVALUATION_SECONDS = 30
 _QUIET_SECONDS = 10
 _TIMEOUTS_FOR_A_COMPILE = 24
 _CHECKPOINT_BYTES = GIB
@@ -44,10 +44,9 @@ class TrialMonitor:
         self._limits, self._timeout, self._logs = limits, options.trial_timeout, logs
         self._seen_compiling = self._stalled_since = 0.0
         self._writes = Writes(request.folder, options.keep)
-        self._is_command = bool(request.launchers)
         self._inbox = (
             CommandInbox(self._folder, request.launchers == 1)
-            if self._is_command
+            if request.launchers
             else Inbox(self._folder, len(request.ranks))
         )
         self._args, self._scratch_bytes = request.args[0], 0
@@ -64,20 +63,7 @@ class TrialMonitor:
 
     @property
     def _processes(self) -> dict[int, int]:
-        """Below a command, a process is named by its id. If none trains yet, any of them may be the one that hangs."""
-        if not self._is_command:
-            return dict(enumerate(self._ranks))
-        is_training = any(report.stage is not Stage.STARTING for report in self._reports)
-        living = {process.pid for process in self._server.tree.members}
-        return {name: name for name in (self._inbox.names if is_training else self._inbox.parents) if name in living}
-
-    @property
-    def _world_size(self) -> int:
-        """A command's is that of its process group, or else the number of its processes that train."""
-        if not self._is_command:
-            return self._trial.ranks
-        training = sum(report.stage is not Stage.STARTING for report in self._reports)
-        return max(report.world_size for report in self._reports) or max(training, self._trial.ranks)
+        return self._inbox.processes(self._ranks, self._server.tree)
 
     @property
     def _has_stepped(self) -> bool:
@@ -139,9 +125,9 @@ class TrialMonitor:
 
     def _has_waited_enough(self, now: float) -> bool:
         """Whether the work between two steps, such as an evaluation, is taking longer than a trial should."""
-        steps = max(report.steps for report in self._reports)
+        steps = max(len(report.steps) for report in self._reports)
         if any(report.settled for report in self._reports):
-            self._patience = min(self._patience, _EVALUATION_SECONDS + now - self._started)
+            self._patience = min(self._patience, self._trial.config.patience + now - self._started)
         if steps != self._steps:
             self._steps, self._stepped = steps, now
         may_hang = self._is_patient and now - self._progressed > 1
@@ -181,8 +167,8 @@ class TrialMonitor:
     def _failure(self, rank: int) -> Failure:
         report = self._reports[rank]
         is_unexplained = not report.failure or report.failure.cause is Cause.OTHER
-        if self._is_command and is_unexplained and says_killed(self._output(rank)):
-            return Failure(Cause.AMBIGUOUS, "killed by SIGKILL")  # Only the rank's own launcher sees that.
+        if is_unexplained and self._inbox.was_killed(self._output(rank)):
+            return Failure(Cause.AMBIGUOUS, "killed by SIGKILL")
         if report.failure:
             return report.failure
         status, lines = report.exit_status or 0, self._output(rank).strip().splitlines()
@@ -200,7 +186,9 @@ class TrialMonitor:
         # A script may keep its outputs for a whole epoch, but no real epoch has more samples than that.
         epoch = lead.loader.epoch_samples if lead.loader else None
         is_too_large = failure.cause.too_large and lead.climb.samples <= (epoch or lead.climb.samples)
-        has_its_own_cause = is_too_large or lead.timeline.is_counting or "StopIteration" in failure.summary
+        has_its_own_cause = (
+            is_too_large or replace(self._trial, report=lead).is_counting or "StopIteration" in failure.summary
+        )
         return lead.climb.has_begun and not has_its_own_cause
 
     def _ended_by_the_climb(self, failure: Failure) -> Trial:
@@ -225,9 +213,11 @@ class TrialMonitor:
     def timed_out(self) -> Trial:
         if self._is_climbing:
             return self._ended_by_the_climb(_CLIMB_STALLED)
-        rank = min(range(len(self._reports)), key=lambda each: self._reports[each].steps)
+        rank = min(range(len(self._reports)), key=lambda each: len(self._reports[each].steps))
         report, all_settled = self._reports[rank], all(report.settled for report in self._reports)
-        summary = f"made no progress for {self._timeout:g} s while {report.stage}, after {count(report.steps, 'step')}"
+        summary = (
+            f"made no progress for {self._timeout:g} s while {report.stage}, after {count(len(report.steps), 'step')}"
+        )
         failure = Failure(Cause.AMBIGUOUS, summary, stacks.describe(self._folder, self._processes))
         # No rank ran short of memory, so the fullest counts.
         lead = replace(report, failure=failure, settled=all_settled, memory=None)
@@ -254,7 +244,9 @@ class TrialMonitor:
             strays=strays[:_MOST_REMARKS],
             closed_configs=self._trial.report.closed_configs,
         )
-        trial = replace(self._trial, report=report, seconds=seconds, notes=notes, ranks=self._world_size)
+        trial = replace(
+            self._trial, report=report, seconds=seconds, notes=notes, ranks=self._inbox.world_size(self._trial.ranks)
+        )
         went_well = lead.steps and not lead.failure
         if went_well and not self._logs.keeps_all:
             return trial

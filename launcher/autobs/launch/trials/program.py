@@ -19,7 +19,7 @@ def program_of(job: Job) -> Program:
     return Program(
         script=job.script,
         is_module=job.backend.runs_module,
-        is_command=job.is_command,
+        is_command=job.backend.is_command,
         variables=common | caches.variables(),
         varying=(*(first.keys() - common.keys() - {"CUDA_VISIBLE_DEVICES"}), *variables.ALL),
         paths=_paths(job),

@@ -5,23 +5,21 @@ from collections.abc import Iterator
 
 from autobs.core.scaling import LrScaling
 from autobs.planning.candidate import Candidate
-from autobs.planning.diagnostics import cost, untested
-from autobs.planning.knobs.learning_rate import LrState, left_out, level
+from autobs.planning.diagnostics import cost, rows, untested
+from autobs.planning.knobs.evidence import listing
+from autobs.planning.knobs.learning_rate import LrState, left_out
 from autobs.planning.knobs.other_loaders import left_behind
-from autobs.planning.script.evidence import listing
 from autobs.planning.script.facts import Script
 from autobs.planning.script.objections import objection
-from autobs.planning.search import outcomes
 from autobs.planning.search.proof import trial_of
-from autobs.planning.search.space import UNKNOWN_LENGTH
 from autobs.planning.search.steps import Done
 
 
 def lr_in_use(script: Script, candidate: Candidate) -> float | None:
     """The learning rate that the plan states. A checkpoint's replaces the one that the settings give."""
     trial, expected = script.passed(candidate.batch_size), script.lr.expected(candidate)
-    if trial and trial.report.resumed and (groups := trial.report.groups[script.lr.main_index :]):
-        loaded = groups[0].base or level(groups[0])
+    if trial and trial.report.resumed and (curves := trial.curves[script.lr.main_index :]):
+        loaded = curves[0].likeliest
         return expected if expected and math.isclose(loaded, expected, rel_tol=1e-6) else loaded
     return expected
 
@@ -32,6 +30,8 @@ def lr_rule(done: Done) -> str:
     lr, rule = script.lr, script.evidence.options.lr_scaling
     if lr_in_use(script, candidate) != lr.expected(candidate):
         return "from the checkpoint"
+    if (earlier := script.evidence.task.earlier) and done.space.total:
+        return earlier.lr_rule
     if script.accumulation.fixed_total:
         return "left: the script fixes its global batch"
     if done.space.holds_global_batch(candidate):
@@ -55,20 +55,19 @@ def warnings(done: Done) -> tuple[str, ...]:
     checks = (_gaps,) if done.space.script.evidence.is_inference else (_growth, _learning_rate, _gaps)
     found = (warning for check in checks for warning in check(done))
     script = done.space.script
-    from_trials = (warning for trial in script.evidence.trials for warning in outcomes.warnings(trial, script))
-    return tuple(dict.fromkeys((*found, *done.warnings, *from_trials)))
+    from_trials = (warning for trial in script.evidence.trials for warning in rows.warnings(trial, script))
+    return tuple(dict.fromkeys((*found, *from_trials)))
 
 
 def notes(done: Done) -> tuple[str, ...]:
-    return (*_notes(done), *done.notes)
+    return tuple(filter(None, (*_notes(done), cost.gain(done), *done.notes, done.limit.remedy)))
 
 
 def _growth(done: Done) -> Iterator[str]:
     candidate, total = done.candidate, done.space.total
     if total and (samples := candidate.batch_size * (candidate.grad_accum or 1)) != total:
         yield f"at this size, a step has {samples} samples on each device instead of the script's {total}"
-    if warning := cost.warning(done):
-        yield warning
+    yield from cost.warnings(done)
 
 
 def _learning_rate(done: Done) -> Iterator[str]:
@@ -89,11 +88,6 @@ def _learning_rate(done: Done) -> Iterator[str]:
         )
     if lr.has_own_rule and has_moved and not stated and not is_held:
         yield "the script seems to scale its learning rate itself, but no trial saw the end of its warm-up"
-    elif lr.has_own_rule and lr.main and lr.main.is_in_doubt and has_moved:
-        yield (
-            "the learning rate rose above its setting, so the script seems to scale it; "
-            "no trial saw the end of the warm-up at the default size, which would prove that"
-        )
     if (
         lr.has_unscaled_groups
         and has_moved
@@ -161,7 +155,7 @@ def _gaps(done: Done) -> Iterator[str]:
     if script.batch.observed(trial) is None and candidate.batch_size != script.batch.default:
         yield "the script has no DataLoader or nn.Module, so no trial could check that the size took effect"
     if found := objection(script, candidate.batch_size, trial):
-        yield f"batch size {candidate.batch_size} is pinned, but a search would rule it out for {found.name}"
+        yield f"batch size {candidate.batch_size} is pinned, but a search would rule it out for {found.limit}"
     yield from untested.warnings(script, trial)
 
 
@@ -181,11 +175,6 @@ def _notes(done: Done) -> Iterator[str]:
         yield f"the samples in a step change {real:.3g} times, not {nominal:.3g}, and the learning rate follows those"
     if (sharing := script.evidence.world_size // script.evidence.replicas) > 1:
         yield f"{sharing} ranks train on each batch together, so they count as one in the global batch"
-    if done.space.tightest.name == UNKNOWN_LENGTH and done.space.sizes.above(candidate.batch_size) is None:
-        yield (
-            f"the dataset's length is unknown, so the search stops at {done.space.tightest.size}; "
-            "see --dataset-size and --max-batch-size"
-        )
     if hosts := sorted({host for each in script.evidence.trials for host in each.report.held_hosts}):
         yield f"trials held back what the script sends to {', '.join(hosts)}; the run itself sends it"
     if trial is None:

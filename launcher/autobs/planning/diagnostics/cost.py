@@ -1,52 +1,73 @@
-"""What a plan costs the run in steps and samples, and what it gains in time."""
+"""What a plan costs the run in steps and samples, what it gains in time, and what the other goal would give."""
 
-import enum
 import itertools
 import math
 import statistics
 from collections.abc import Iterator
 
+from autobs.core.scaling import safe_growth
+from autobs.core.search import predict, smallest_failure
 from autobs.core.units import count, format_seconds
-from autobs.planning.candidate import Candidate
-from autobs.planning.script.evidence import listing
+from autobs.planning.candidate import Candidate, Role
+from autobs.planning.knobs.counts import Kind
+from autobs.planning.knobs.evidence import listing
+from autobs.planning.script import lr_curve
 from autobs.planning.script.facts import Script
-from autobs.planning.script.lr_series import is_close
-from autobs.planning.script.short_run import Kind
+from autobs.planning.search.space import Space
 from autobs.planning.search.steps import Done
-from autobs.planning.trial import Trial
+from autobs.planning.trials.curves import is_close
 
-_STEPS_FOR_A_GROWTH = 500  # docs/scaling.md has the study behind it.
-MOST_GROWTH = 32  # Published runs have borne this much, and a far longer budget often stands for no end at all.
-
-
-def safe_growth(steps: int) -> int:
-    """The whole factor by which the global batch of a run of `steps` may grow, for it to train as well."""
-    return min(max(math.isqrt(steps // _STEPS_FOR_A_GROWTH), 1), MOST_GROWTH)
+_WORTH_SAYING = 1.5  # Times the chosen size.
 
 
-class Curve(enum.Enum):
-    """What became of the learning rate's curve in a trial of a grown batch."""
-
-    FOLLOWS = enum.auto()  # It is the same over the samples, as far as the first steps show.
-    FIXED_WARM_UP = enum.auto()
-    OTHER = enum.auto()
-
-
-def warning(done: Done) -> str | None:
-    """One warning for all that the change of the global batch may cost."""
+def warnings(done: Done) -> Iterator[str]:
     script, numbers, task = done.space.script, done.candidate, done.space.task
-    if (batches := script.length.fixed_batches) and numbers.batch_size != script.batch.default:
-        return (
-            f"the loop may stop after {batches:,} batches, and the run then sees "
+    fixed = (c for c in (*script.length.budgets, *script.length.doubts) if not (c.setting or c.follows))
+    if numbers.batch_size != script.batch.default and (
+        limit := next((c for c in fixed if c.role is Role.BATCHES), None)
+    ):
+        yield (
+            f"the loop may stop after a number of batches at {limit.label}, and the run then sees "
             f"{script.growth(numbers.batch_size):.3g} times its samples; make that number an option of the script"
         )
-    if math.isclose(script.step_growth(numbers), 1) or not (costs := list(_costs(script, numbers))):
-        return None
-    said = f"{', '.join(costs[:-1])}, and {costs[-1]}" if len(costs) > 1 else costs[0]
-    if task.balances:
-        return said
-    remedy = task.other_goal_line or "use --goal balanced"
-    return f"{said}; for a run that trains like your own:  {remedy}"
+    if task.balances and (costs := _costs_in_words(done)):
+        yield costs
+    growth = script.step_growth(numbers)
+    is_chosen = growth > 1 and done.space.only and numbers.batch_size % done.space.full_size == 0
+    if task.balances and not (math.isclose(growth, 1) or is_chosen or done.space.total):
+        own = script.batch.default * (script.accumulation.steps or 1) * script.evidence.replicas
+        option = done.space.task.options.ruling_out(script.batch.default)
+        cause = f"{option} allows no size that keeps it" if option else "no size that keeps it fits"
+        yield f"the global batch goes from {own:,} to {round(own * growth):,}, because {cause}"
+
+
+def offer(done: Done) -> str:
+    """A sentence that leads up to the user's line with the other goal: `largest` after `balanced`, else `balanced`."""
+    if done.space.script.evidence.is_inference or done.space.task.earlier:
+        return ""
+    if done.space.task.balances:
+        return _room(done)
+    return (costs := _costs_in_words(done)) and f"{costs}; for a run that trains like your own:"
+
+
+def _room(done: Done) -> str:
+    """The size is an estimate from the memory of the trials and of the climb."""
+    whole = Space(done.space.script)
+    if not whole.measured or whole.total or whole.script.batch.problem:
+        return ""
+    predicted = max(predict(whole.measured)[0], whole.measured[-1].size)
+    fits = int(min(predicted, smallest_failure([*whole.results, *whole.climbed]) - 1, whole.sizes.high))
+    if fits < done.candidate.batch_size * _WORTH_SAYING:
+        return ""
+    shown = fits if fits == whole.sizes.high else int(float(f"{fits:.2g}"))
+    return f"a batch size of about {shown:,} would fit, but may train worse; to get it:"
+
+
+def _costs_in_words(done: Done) -> str:
+    """All that the change of the global batch may cost."""
+    script, numbers = done.space.script, done.candidate
+    costs = [] if math.isclose(script.step_growth(numbers), 1) else list(_costs(script, numbers))
+    return f"{', '.join(costs[:-1])}, and {costs[-1]}" if len(costs) > 1 else "".join(costs)
 
 
 def _costs(script: Script, numbers: Candidate) -> Iterator[str]:
@@ -66,12 +87,16 @@ def _costs(script: Script, numbers: Candidate) -> Iterator[str]:
             yield f"they take {samples:.3g} times the samples"
     if after and _ends_in_warm_up(script, numbers, after):
         yield "the run ends inside its warm-up"
-    elif schedule.is_scaled and curve_of(script) is not Curve.FOLLOWS:
-        yield "the learning rate's curve does not follow the batch, so check its lengths and its peak"
+    elif schedule.is_scaled:
+        stayed = [
+            each.label for each in schedule.of_kind(Kind.POINT) if each.has_stayed and each.steps <= (before or 0)
+        ]
+        stayed += [name for _, name in lr_curve.fixed_lengths(script)]
+        yield from (f"{name} does not follow the batch" for name in stayed[:1])
     if schedule.left:
         yield f"{listing(schedule.left)} is left, in case the script derives its average's decay from the batch size"
     left = [
-        *(each.setting for each in schedule.counts if each.kind in (Kind.WARM_UP, Kind.DECAY)),
+        *(each.setting for each in schedule.of_kind(Kind.POINT) if each.setting),
         *schedule.averages,
         *(schedule.floors if numbers.lr_scale != 1 else ()),
     ]
@@ -81,66 +106,23 @@ def _costs(script: Script, numbers: Candidate) -> Iterator[str]:
 
 def _ends_in_warm_up(script: Script, numbers: Candidate, steps: int) -> bool:
     trial, lr = script.passed(numbers.batch_size), script.lr.expected(numbers)
-    if not (trial and lr and trial.report.groups[script.lr.main_index :]):
+    if not (trial and lr and trial.curves[script.lr.main_index :]):
         return False
-    group = trial.report.groups[script.lr.main_index]
-    if len(group.first) == 1:
-        return steps == 1 and warm_up_steps(script) > 0 and group.peak < 0.95 * lr
-    rises = [later - earlier for earlier, later in itertools.pairwise(group.first)]
+    curve = trial.curves[script.lr.main_index]
+    if len(curve.first) < 2:
+        return (
+            steps == 1 and any(each.slope > 0 for each in script.evidence.trials[0].curves) and curve.peak < 0.95 * lr
+        )
+    rises = [later - earlier for earlier, later in itertools.pairwise(curve.first)]
     is_straight = bool(rises) and rises[0] > 0 and is_close(rises[0], rises[-1], 0.01)
-    return group.is_rising and is_straight and group.first[0] + rises[0] * (steps - 1) < 0.95 * lr
-
-
-def warm_up_steps(script: Script) -> float:
-    """As written, if it rises in a straight line. 0 if there is none."""
-    slope = next((_slope(script, trial) for _, trial in _at_own_batch(script)), 0)
-    return 1 / slope if slope > 0 else 0
-
-
-def curve_of(script: Script) -> Curve:
-    """Compares the first steps of the script's own batch with those of the largest that ran with its schedule."""
-    own = next((trial for _, trial in _at_own_batch(script)), None)
-    grown = [
-        (growth, trial)
-        for _, trial in script.tried
-        if trial.candidate
-        and trial.report.steps > 2
-        and script.is_as_launched(trial.candidate)
-        and not 2 / 3 < (growth := script.step_growth(trial.candidate)) < 3 / 2
-    ]
-    if not (own and grown):
-        return Curve.FOLLOWS
-    growth, trial = max(grown, key=lambda pair: pair[0])
-    lengths = zip(own.report.timeline.scheduler_lengths, trial.report.timeline.scheduler_lengths, strict=False)
-    if any(then == now for then, now in lengths):
-        return Curve.OTHER
-    before, after = _slope(script, own), _slope(script, trial)
-    if before and is_close(after, before, 0.1):
-        return Curve.FIXED_WARM_UP if before > 0 else Curve.OTHER
-    # A straight warm-up gets steeper by the growth, and a cosine by its square. Between these, the peak has moved.
-    # One that has become a few steps long is rounded too much to tell.
-    is_between = 0 < before * growth < 0.1 and 1.25 * growth < after / before < 0.8 * growth**2
-    return Curve.OTHER if is_between else Curve.FOLLOWS
-
-
-def _at_own_batch(script: Script) -> Iterator[tuple[int, Trial]]:
-    for size, trial in script.tried:
-        if trial.report.steps > 2 and is_close(script.step_growth(trial.candidate or script.as_written), 1):
-            yield size, trial
-
-
-def _slope(script: Script, trial: Trial) -> float:
-    """The change of the learning rate at the third step, as a share of its peak."""
-    groups, lr = trial.report.groups[script.lr.main_index :], script.lr.expected(trial.candidate or script.as_written)
-    first = groups[0].first if groups else ()
-    return (first[-1] - first[-2]) / lr if lr and len(first) > 1 else 0.0
+    return is_straight and curve.first[0] + rises[0] * (steps - 1) < 0.95 * lr
 
 
 def gain(done: Done) -> str | None:
     """The time of an epoch before and after, from the timed steps. It is only reported."""
     script, numbers = done.space.script, done.candidate
     before, after = (_seconds(script, each) for each in (script.as_written, numbers))
-    if not after or numbers.batch_size == script.batch.default:
+    if not (after and done.space.task.balances) or numbers.batch_size == script.batch.default:
         return None
     what = (
         "an epoch" if script.epoch_samples else "the run" if script.total_steps(numbers) else "1,000 of the old steps"
@@ -152,7 +134,7 @@ def gain(done: Done) -> str | None:
 def _seconds(script: Script, numbers: Candidate) -> float | None:
     """Other jobs can only slow a trial down, so the best counts."""
     trials = [trial for size, trial in script.tried if size == numbers.batch_size and trial.fits]
-    timings = [statistics.median(trial.report.step_seconds) for trial in trials if trial.report.step_seconds]
+    timings = [statistics.median(trial.step_seconds) for trial in trials if trial.step_seconds]
     steps = script.steps_per_epoch(numbers) or script.total_steps(numbers) or 1000 / script.step_growth(numbers)
     return min(timings) * steps if timings else None
 
@@ -161,8 +143,7 @@ def basis(script: Script, numbers: Candidate) -> str:
     """What the stated length rests on."""
     if not script.total_steps(numbers):
         return ""
-    is_open = script.length.budgets and script.may_end_with_its_epochs(numbers)
-    return script.length.basis + (", unless its epochs end first" if is_open else "")
+    return script.length.basis + ", unless its epochs end first" * script.may_end_with_its_epochs(numbers)
 
 
 def unconfirmed(script: Script, numbers: Candidate) -> tuple[str, ...]:

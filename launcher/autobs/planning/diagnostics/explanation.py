@@ -6,7 +6,7 @@ from autobs.core import speed
 from autobs.core.protocol import Climb
 from autobs.core.units import format_number
 from autobs.planning.script.facts import Script
-from autobs.planning.trial import Trial
+from autobs.planning.trials.trial import Trial
 
 
 def of_trial(trial: Trial, reason: str, script: Script | None) -> Iterator[str]:
@@ -37,4 +37,4 @@ def _of_climb(climb: Climb) -> Iterator[str]:
 def of_knobs(script: Script) -> Iterator[str]:
     for knob in script.knobs:
         yield knob.name
-        yield from (f"  {line}" for line in knob.explain(script.evidence))
+        yield from (f"  {line}" for line in knob.explain())

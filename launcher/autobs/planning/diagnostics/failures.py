@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
+from autobs.core import names
 from autobs.core.arguments import words
 from autobs.core.errors import LaunchError
 from autobs.core.protocol import Resource, Stage
 from autobs.core.units import format_bytes, format_number
-from autobs.planning.script import names
-from autobs.planning.script.evidence import Evidence
+from autobs.planning.candidate import Candidate
+from autobs.planning.knobs.evidence import Evidence
+from autobs.planning.script.objections import objection, size_to_compare
+from autobs.planning.search.proof import trial_of
 from autobs.planning.search.space import Space
-from autobs.planning.trial import Trial, Verdict
+from autobs.planning.trials.trial import Trial, Verdict
 
 
 def check(trials: Sequence[Trial]) -> None:
@@ -23,6 +27,27 @@ def check(trials: Sequence[Trial]) -> None:
             raise script_failed(trial, blames_size=_other_sizes_work(trial, trials))
 
 
+def check_numbers(space: Space, numbers: Candidate) -> None:
+    """Raise if the trial of `numbers` trained with others, or if the script fails at any size."""
+    script = space.script
+    for size, each in script.tried:
+        # No trial cut this epoch short, and the failure is not the size's fault, so it is the script's own.
+        is_its_own = each.late_failure and not (each.stalled or each.report.was_cut)
+        if is_its_own and not (objection(script, size, each) or size_to_compare(script, size, each)):
+            raise script_failed(replace(each, candidate=None))
+    if space.task.keeps_global_batch and not (script.accumulation.steps and space.keeps_total(numbers.batch_size)):
+        raise LaunchError(
+            f"no trial showed that the pinned size {numbers.batch_size} keeps the global batch",
+            "pin a size that fits and divides it, and name the accumulation's setting with --accum-arg NAME",
+        )
+    counted = trial.accumulation if (trial := trial_of(script, numbers)) and trial.fits else None
+    if counted and counted.is_sure and not script.accumulation.rises and counted.batches != numbers.grad_accum:
+        raise LaunchError(
+            f"at size {numbers.batch_size}, a step had {counted.batches} batches, not {numbers.grad_accum}",
+            "name the accumulation's setting with --accum-arg NAME, or use --goal fit",
+        )
+
+
 def _other_sizes_work(failed: Trial, trials: Sequence[Trial]) -> bool:
     """Whether a trial has passed, and none has met the same error and been excused for ending an epoch early."""
     return any(trial.fits for trial in trials) and not any(t.fits and t.ending == failed.ending for t in trials)
@@ -30,7 +55,7 @@ def _other_sizes_work(failed: Trial, trials: Sequence[Trial]) -> bool:
 
 def script_failed(trial: Trial, blames_size: bool = True) -> LaunchError:
     at_size = f" at batch size {trial.candidate.batch_size}" if trial.candidate and blames_size else ""
-    hints = [trial.failure.hint, trial.log and f"the trial's full output is in {trial.log}"]
+    hints = [trial.failure.hint]
     if trial.verdict is Verdict.NO_STEP:
         message = f"the script exited{at_size} without an optimizer step"
         hints.insert(0, "check that it trains with these arguments, and does not resume a finished run")
@@ -49,7 +74,9 @@ def script_failed(trial: Trial, blames_size: bool = True) -> LaunchError:
     # A script may also read the descriptor itself, which only its traceback shows.
     if trial.report.read_stdin or re.search(r"/dev/stdin|stdin\.fileno|\b(open|read)\(0\b", trial.failure.traceback):
         hints.insert(0, "the script reads stdin, but trials have none; give it that input in a file or an argument")
-    return LaunchError(message, "\n".join(filter(None, hints)), output=trial.failure.traceback or trial.output)
+    return LaunchError(
+        message, "\n".join(filter(None, hints)), output=trial.failure.traceback or trial.output, log=trial.log
+    )
 
 
 def _switches(evidence: Evidence) -> list[str]:
@@ -78,10 +105,10 @@ def nothing_fits(space: Space) -> LaunchError:
         return script_failed(unclear, blames_size=any(each.fits for _, each in script.tried))
 
     which = "allowed" if any(trial.fits for _, trial in script.tried) else "tried"
-    message = f"no batch size fits: the smallest {which}, {size}, ran out of {trial.lacked}"
+    message = f"no batch size fits: the smallest {which}, {size}, ran out of {trial.failure.resource}"
     if trial.report.stage is Stage.EVALUATING:
         message += " in evaluation"
-    if trial.lacked is Resource.MEMORY and (memory := trial.report.memory):
+    if trial.failure.resource is Resource.MEMORY and (memory := trial.report.memory):
         wanted = max(memory.peak_bytes, trial.failure.wanted_bytes, memory.budget_bytes + 1)
         message += (
             f". It wanted at least {format_bytes(wanted)} and had {format_bytes(memory.budget_bytes)}"
@@ -90,14 +117,13 @@ def nothing_fits(space: Space) -> LaunchError:
     options = script.evidence.options
     hint = "raise --memory-limit" if options.memory_limit else "free some memory or shard the model"
     hint += ", or lower --min-batch-size" if options.min_batch_size > 1 else ", or lower --margin"
-    if trial.lacked is not Resource.MEMORY:
-        hint = f"use fewer ranks or loader workers, or give the job more {trial.lacked}"
+    if trial.failure.resource is not Resource.MEMORY:
+        hint = f"use fewer ranks or loader workers, or give the job more {trial.failure.resource}"
     elif script.evidence.task.keeps_global_batch and not script.accumulation.is_adjustable:
         message += ". The script has no accumulation setting, so a smaller size would change the global batch"
         hint = "name one with --accum-arg NAME, or use --goal fit"
     elif options.max_trials and len(script.evidence.trials) >= options.max_trials:
         hint = "raise --max-trials"
-    if trial.lacked is Resource.MEMORY and (switches := _switches(script.evidence)):
+    if trial.failure.resource is Resource.MEMORY and (switches := _switches(script.evidence)):
         hint = f"the script has {' and '.join(switches)}, which may save memory\n{hint}"
-    log = f"\nthe trial's full output is in {trial.log}" if trial.log else ""
-    return LaunchError(message, hint + log, output=trial.failure.summary)
+    return LaunchError(message, hint, output=trial.failure.summary, log=trial.log)

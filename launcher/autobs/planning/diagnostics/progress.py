@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from autobs.planning.plan import Plan, TrialRow
-from autobs.planning.trial import Trial
+from autobs.planning.trials.trial import Trial
 
 
 class Progress:

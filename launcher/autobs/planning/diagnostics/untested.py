@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from autobs.planning.script import names
+from autobs.core import names
+from autobs.core.protocol import Usage
 from autobs.planning.script.facts import Script
-from autobs.planning.trial import Trial
+from autobs.planning.trials.trial import Trial
 
 
 def warnings(script: Script, trial: Trial) -> Iterator[str]:
@@ -21,14 +22,16 @@ def warnings(script: Script, trial: Trial) -> Iterator[str]:
 
 def _gaps(script: Script, trial: Trial) -> Iterator[str]:
     report = trial.report
-    yield from (f"no trial ran {thing}" for thing in report.untested)
+    yield from (f"no trial ran {work}" for work in trial.unreached_work)
+    if trial.saw_too_few_shapes:
+        yield "no trial ran enough steps to be sure of the largest, since they differ in shape"
     if not (report.evaluated or report.is_inference) and (sign := _sign_of_evaluation(script, trial)):
         yield f"no trial reached the script's evaluation, though {sign}, so its memory is untested"
     if report.was_abandoned:
         yield "the work after the trial's steps, such as evaluation, took too long to wait for, so its end is untested"
     elif report.evaluation_varies:
         yield "the batches of evaluation differ in cost, and no trial ran them all"
-    if report.still_rising:
+    if trial.is_still_rising:
         yield "memory was still rising when the trial ended, as with a leak that more --trial-steps would show"
     if (scan := report.scan) and scan.seen != scan.total:
         seen = f"only {scan.seen:,} of {scan.total:,} were measured" if scan.total else "cannot be scanned"
@@ -44,4 +47,4 @@ def _sign_of_evaluation(script: Script, trial: Trial) -> str:
         for each in script.evidence.settings
         if each.is_like(names.EVALUATION) and each.is_like(names.INTERVAL) and (each.value or 0) > 1
     )
-    return "" if trial.report.ran_periodic_work else next(intervals, "")
+    return "" if any(use.usage is Usage.INTERVAL for use in trial.report.uses) else next(intervals, "")

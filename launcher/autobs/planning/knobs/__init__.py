@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from autobs.planning.candidate import Candidate, Edit
-from autobs.planning.script.evidence import Evidence
-from autobs.planning.trial import Trial
+from autobs.planning.trials.trial import Trial
 
 
 class Knob(Protocol):
@@ -21,5 +20,5 @@ class Knob(Protocol):
     def observed(self, trial: Trial) -> float | None:
         """The value that the script really used in `trial`, if the trial came far enough to show it."""
 
-    def explain(self, evidence: Evidence) -> Iterator[str]:
+    def explain(self) -> Iterator[str]:
         """Lines for --explain: the settings that were considered, and why one was chosen."""

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from autobs.core import variables
+from autobs.core import names, variables
 from autobs.core.arguments import BATCH_TEMPLATE, Setting
 from autobs.core.errors import LaunchError
 from autobs.planning.candidate import Candidate, Edit, Role
-from autobs.planning.script import names
-from autobs.planning.script.evidence import Evidence, listing, listing_with_values
-from autobs.planning.script.experiments import distinct_factors, next_suspects
-from autobs.planning.trial import Trial
+from autobs.planning.knobs.evidence import Evidence, listing
+from autobs.planning.knobs.identify import NOTHING_FOUND, Clues, Finding, distinct_factors, identify
+from autobs.planning.trials.trial import Trial
 
 
 class SizeNotSet(LaunchError):
@@ -36,6 +35,7 @@ class BatchSize:
     default_extents: tuple[int, ...] = ()  # The shapes of the model's inputs at the default size.
     companions: tuple[Setting, ...] = ()  # The sizes of further loaders, which grow by the same factor.
     experiment: Candidate | None = None  # A trial that has to run before another size can be set.
+    finding: Finding = NOTHING_FOUND
 
     @property
     def factor(self) -> Fraction:
@@ -74,7 +74,7 @@ class BatchSize:
         if trial.candidate is None:
             return size
         # An experiment's other changes may have broken the script, or changed its memory.
-        if trial.tests in (Role.ACCUM, Role.STEPS) or trial.is_spoilt:
+        if trial.tests is Role.ACCUM or trial.is_spoilt:
             return None
         due = replace(self, problem=None).edits(Candidate(size))
         is_like_a_launch = _changed(due) == _changed(trial.candidate.edits_of(Role.BATCH))
@@ -92,41 +92,56 @@ class BatchSize:
         follows = any(now * self.default == then * given for then, now in zip(old, new, strict=False))
         return given if follows else self.default
 
-    def explain(self, evidence: Evidence) -> Iterator[str]:
-        candidates = {knob.setting: knob for tier in _tiers(evidence) for knob in tier}
-        for setting, knob in candidates.items():
-            name = listing_with_values([setting]) if setting else f"the variable {variables.BATCH_SIZE}"
-            if setting in self.companions:
-                yield f"{name}: grows by the same factor, since a trial changed it and a second loader followed"
-            elif _is_refuted(knob, evidence) or (
-                setting != self.setting and _changes(knob, evidence.trials) and setting
-            ):
-                yield f"{name}: ruled out, since a trial changed it and the batches did not follow"
-            elif setting != self.setting or self.problem or self.experiment:
-                yield f"{name}: could explain batches of {knob.default}, but was not tried"
-            elif _is_proven(knob, evidence):
-                yield f"{name}: chosen, since a trial changed it and the batches followed"
-            else:
-                yield f"{name}: the likeliest by its name and value, though no trial has confirmed it"
+    def explain(self) -> Iterator[str]:
+        yield from self.finding.explain("the batches")
+        for setting in self.companions:
+            yield f"{setting.name}: grows by the same factor, since a trial changed it and a second loader followed"
 
 
 def find_batch_size(evidence: Evidence) -> BatchSize:
     """The candidate that a trial has proven, or else the likeliest that none has refuted."""
-    refuted: list[BatchSize] = []
-    for tier in _tiers(evidence):
-        refuted += [knob for knob in tier if _is_refuted(knob, evidence)]
-        if left := [knob for knob in tier if knob not in refuted]:
-            return _choose(left, evidence)
+    knobs: dict[Setting, BatchSize] = {}
+
+    def suspect(knob: BatchSize) -> Setting:
+        setting = knob.setting or Setting(variables.BATCH_SIZE, knob.default)
+        knobs.setdefault(setting, replace(knob, default_extents=evidence.first.input_extents))
+        return setting
+
+    def is_likely(setting: Setting) -> bool:
+        """One that has only the right value may be the model's depth, so its first change is a small one."""
+        return bool(not knobs[setting].setting or evidence.options.batch_arg or evidence.is_named(setting, names.BATCH))
+
+    clues = Clues(
+        Role.BATCH,
+        tiers=[list(map(suspect, tier)) for tier in _tiers(evidence)],
+        follows=lambda setting: _follows(knobs[setting], evidence.trials),
+        change=lambda suspects: _experiment([knobs[each] for each in suspects], evidence),
+        is_likely=is_likely,
+    )
+    found = identify(clues, evidence.trials)
+    if rivals := found.proven if len(found.proven) > 1 else () if found.proven else found.unclear:
+        knob, settings = knobs[rivals[0]], [each for each in rivals if knobs[each].setting]
+        problem = LaunchError(
+            f"the trials could not tell which setting is the batch size of {knob.default}: {listing(settings)}",
+            f"say which, such as --batch-arg={(settings or rivals)[0].name}",
+        )
+        return replace(knob, setting=None, problem=problem, finding=found)
+    if likeliest := found.chosen or next(iter(found.suspects), None):
+        return replace(knobs[likeliest], experiment=found.experiment, finding=found)
+    raise _not_found([knobs[each] for each in found.refuted], evidence)
+
+
+def _not_found(refuted: Sequence[BatchSize], evidence: Evidence) -> LaunchError:
+    if not refuted and not evidence.trials[0].fits:
+        message = f"the script failed before it showed its batch size: {evidence.trials[0].failure.summary}"
+        hint = evidence.trials[0].hint_for_hosts or "say it with --batch-arg NAME and --default-batch-size N"
+        return LaunchError(message, hint)
     if not refuted:
-        if not evidence.trials[0].fits:
-            message = f"the script failed before it showed its batch size: {evidence.trials[0].failure.summary}"
-            hint = evidence.trials[0].hint_for_hosts or "say it with --batch-arg NAME and --default-batch-size N"
-            raise LaunchError(message, hint)
         hint = "name its setting with --batch-arg NAME, or call autobs.batch_size(default) in the script"
-        raise LaunchError("found no batch size in the script", f"{hint}; and give --default-batch-size N")
+        return LaunchError("found no batch size in the script", f"{hint}; and give --default-batch-size N")
     tried, size = list(dict.fromkeys(knob.setting for knob in refuted if knob.setting)), refuted[0].default
     if lost := [each for each in tried if _never_arrived(each, evidence)]:
-        raise LaunchError(
+        return LaunchError(
             f"the command does not pass {listing(lost)} on to the script, which still trains with batches of {size}",
             'in a shell script, end the line that starts the training with "$@"\n'
             f"if the number is inside a word, write {BATCH_TEMPLATE} in its place and add --default-batch-size {size}",
@@ -135,42 +150,13 @@ def find_batch_size(evidence: Evidence) -> BatchSize:
     hint = f"if it is inside an argument, write {BATCH_TEMPLATE} there and add --default-batch-size {size}"
     is_in_a_word = any(re.search(rf"\D{size}(?!\d)", word) for word in evidence.task.args)
     sources = [path for trial in evidence.trials[:1] + evidence.trials[-1:] for path in trial.report.sources]
-    raise SizeNotSet(f"{what}: the script still trains with batches of {size}", hint * is_in_a_word, size, sources)
+    return SizeNotSet(f"{what}: the script still trains with batches of {size}", hint * is_in_a_word, size, sources)
 
 
 def _never_arrived(setting: Setting, evidence: Evidence) -> bool:
     """Whether the script's parser kept its old value in a trial of a command that changed it."""
     changed = [trial for trial in evidence.trials if trial.changes(setting)]
     return not evidence.task.world_size and any(setting in trial.report.settings for trial in changed)
-
-
-def _choose(suspects: Sequence[BatchSize], evidence: Evidence) -> BatchSize:
-    proven = [knob for knob in suspects if _is_proven(knob, evidence)]
-    if len(proven) == 1:
-        return proven[0]
-    first = suspects[0]
-    if len(suspects) == 1 and not _is_a_guess(first, evidence):
-        return first
-    changed = next_suspects(
-        suspects, evidence.testing(Role.BATCH), lambda trial, knob: knob.given(trial) != knob.default
-    )
-    if changed and not proven:
-        return replace(first, experiment=_experiment(changed, evidence))
-    moved = [knob for knob in suspects if _changes(knob, [t for t in evidence.trials if knob.asked(t)])]
-    if len(moved) == 1 and not proven:  # The script may round the size, which the search allows for.
-        return moved[0]
-    rivals = [knob.setting for knob in proven or suspects if knob.setting]
-    problem = LaunchError(
-        f"the trials could not tell which setting is the batch size of {first.default}: {listing(rivals)}",
-        f"say which, such as --batch-arg={rivals[0].name}",
-    )
-    return replace(first, setting=None, problem=problem)
-
-
-def _is_a_guess(knob: BatchSize, evidence: Evidence) -> bool:
-    """Whether only its value speaks for it. It may be the model's depth, so its first change is a small one."""
-    setting = knob.setting
-    return bool(setting and not evidence.options.batch_arg and not evidence.is_named(setting, names.BATCH))
 
 
 def _experiment(suspects: Sequence[BatchSize], evidence: Evidence) -> Candidate:
@@ -185,22 +171,15 @@ def _experiment(suspects: Sequence[BatchSize], evidence: Evidence) -> Candidate:
     return Candidate(in_variable, edits=edits, tests=Role.BATCH)
 
 
-def _is_proven(knob: BatchSize, evidence: Evidence) -> bool:
-    return any(given == got for given, got in _changes(knob, evidence.trials))
-
-
-def _is_refuted(knob: BatchSize, evidence: Evidence) -> bool:
-    """Whether trials have changed the setting, and the batches stayed at the default or at another fixed size."""
-    seen = _changes(knob, evidence.trials)
-    if _is_proven(knob, evidence):
+def _follows(knob: BatchSize, trials: Sequence[Trial]) -> bool | None:
+    """It does not if the batches stayed at the default, or at another fixed size."""
+    changed = [t for t in trials if knob.given(t) != knob.default and knob.observed(t) and not _has_twin(knob, t)]
+    seen = {(knob.given(trial), knob.observed(trial)) for trial in changed}
+    if any(given == got for given, got in seen):
+        return True
+    if any(got == knob.default for _, got in seen) or len(seen) > len({got for _, got in seen}):
         return False
-    return any(got == knob.default for _, got in seen) or len(seen) > len({got for _, got in seen})
-
-
-def _changes(knob: BatchSize, trials: Sequence[Trial]) -> set[tuple[int, int]]:
-    """Each size other than the default that a trial gave to `knob`, with the size that the script then used."""
-    pairs = [(knob.given(trial), knob.observed(trial)) for trial in trials if not _has_twin(knob, trial)]
-    return {(given, got) for given, got in pairs if got and given != knob.default}
+    return any(map(knob.asked, changed)) or None  # The script may round the size, which the search allows for.
 
 
 def _has_twin(knob: BatchSize, trial: Trial) -> bool:
@@ -216,11 +195,6 @@ def _changed(edits: Sequence[Edit]) -> set[tuple[object, float]]:
 
 def _tiers(evidence: Evidence) -> Iterator[list[BatchSize]]:
     """The candidates in groups, the likeliest group first. Those in one group are equally likely."""
-    for tier in _candidates(evidence):
-        yield [replace(knob, default_extents=evidence.first.input_extents) for knob in tier]
-
-
-def _candidates(evidence: Evidence) -> Iterator[list[BatchSize]]:
     options, first, replicas = evidence.options, evidence.first, evidence.trial_replicas
     seen = first.loader.batch_size if first.loader else None
     default = seen or options.default_batch_size or next(iter(first.input_extents), None)

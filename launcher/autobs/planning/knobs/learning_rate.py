@@ -9,18 +9,18 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from autobs.core import variables
+from autobs.core import names, variables
 from autobs.core.arguments import LR_TEMPLATE, Setting
 from autobs.core.errors import LaunchError
-from autobs.core.protocol import ParamGroup, Report
 from autobs.planning.candidate import Candidate, Edit, Role
-from autobs.planning.script import lr_dependence, names
-from autobs.planning.script.evidence import Evidence, listing, listing_with_values
-from autobs.planning.script.experiments import next_suspects
-from autobs.planning.script.lr_dependence import Dependence, Source
-from autobs.planning.script.lr_series import NEAR, Reading, is_close
-from autobs.planning.trial import Trial
+from autobs.planning.knobs import lr_dependence
+from autobs.planning.knobs.evidence import Evidence, listing
+from autobs.planning.knobs.identify import NOTHING_FOUND, Clues, Finding, identify
+from autobs.planning.knobs.lr_dependence import Dependence, Reading
+from autobs.planning.trials.curves import NEAR, is_close
+from autobs.planning.trials.trial import Trial
 
+_VARIABLE = Setting(variables.LR_SCALE, 1.0)
 # Each suspect of an experiment is lowered by one of these. No product of two is near a third.
 _TAGS = (0.89, 0.73, 0.59, 0.47, 0.37, 0.29, 0.19, 0.13)
 
@@ -46,7 +46,7 @@ class LearningRate:
     default: float | None
     settings: tuple[Setting, ...] = ()
     unconfirmed: tuple[Setting, ...] = ()  # Those of `settings` whose change no trial has seen arrive.
-    suspects: tuple[Setting, ...] = ()  # The next trial should give each of these a change of its own.
+    finding: Finding = NOTHING_FOUND
     main: Dependence | None = None  # That of the parameter group whose learning rate the plan states.
     main_index: int = 0
     reads_variable: bool = False  # The script reads ADAPTIVE_LR_FOR_DIST.
@@ -61,7 +61,7 @@ class LearningRate:
     @property
     def needs_second_size(self) -> bool:
         """Whether a single size has shown the learning rate, so that the script's own rule would go unseen."""
-        return bool(self.main and len({each.growth for each in self.main.series.values}) < 2)
+        return bool(self.main and not self.main.has_two_sizes)
 
     def expected(self, numbers: Candidate) -> float | None:
         """The learning rate that the script will use with `numbers`, as far as the trials tell."""
@@ -75,139 +75,130 @@ class LearningRate:
         lr = self.expected(numbers)
         if not (lr and self.reads_variable and self.main and self.main.on_size):
             return lr
-        at_size = {
-            e: value for e, value in self.main.series.values.items() if e.candidate.batch_size == numbers.batch_size
-        }
-        with_it = (value for each, value in at_size.items() if is_close(each.candidate.lr or 0, lr))
-        return lr if all(is_close(value, lr) for value in with_it) else None
+        given = (each for each in self.main.levels if each.candidate.batch_size == numbers.batch_size)
+        with_it = (self.main.levels[each] for each in given if is_close(each.candidate.lr or 0, lr))
+        return lr if all(is_close(level, lr) for level in with_it) else None
 
     def edits(self, numbers: Candidate) -> tuple[Edit, ...]:
         return tuple(Edit.scaled(Role.LR, setting, numbers.lr_scale) for setting in self.settings)
 
-    def experiment(self, numbers: Candidate) -> Candidate:
-        """`numbers`, with a change of its own for each suspect. A suspect may be something else, so it only shrinks."""
+    def with_experiment(self, numbers: Candidate) -> Candidate:
+        """It goes along with the trial of a size, if that scales the learning rate."""
+        if not self.finding.experiment or numbers.lr_scale == 1:
+            return numbers
         tagged = [
-            Edit.scaled(Role.LR, setting, tag * (numbers.lr_scale if setting.is_like(names.LR) else 1))
-            for setting, tag in zip(self.suspects, _TAGS, strict=False)
+            replace(edit, value=edit.value * (numbers.lr_scale if edit.setting.is_like(names.LR) else 1))
+            for edit in self.finding.experiment.edits
         ]
-        kept = [edit for edit in numbers.edits if edit.setting not in (*self.suspects, *self.unconfirmed)]
+        kept = [edit for edit in numbers.edits if edit.setting not in (*self.finding.suspects, *self.unconfirmed)]
         return replace(numbers, edits=(*kept, *tagged), tests=Role.LR)
 
     def observed(self, trial: Trial) -> float | None:
-        groups = trial.report.groups[self.main_index :]
-        return level(groups[0]) if groups and not (groups[0].is_default and groups[0].is_rising) else None
+        return next((curve.known for curve in trial.curves[self.main_index :]), None)
 
-    def explain(self, evidence: Evidence) -> Iterator[str]:
-        levels = dict.fromkeys(f"{level(group):g}" for group in evidence.first.groups)
-        candidates = dict.fromkeys(each for tier in _tiers(evidence, self.default) for each in tier)
-        yield f"as written, the parameter groups have: {', '.join(levels) or 'none'}"
-        yield f"candidates, by name or value: {listing_with_values(candidates)}"
+    def explain(self) -> Iterator[str]:
+        yield from self.finding.explain("a parameter group")
         yield f"{f'{listing(self.settings)}: chosen' if self.settings else 'no setting is changed'}; {self.state.value}"
 
     def _seen_with(self, numbers: Candidate) -> float | None:
         """From a trial at the size of `numbers` in which we changed nothing that the main group depends on."""
-        if not (self.main and self.main.series.is_absolute):
-            return None
-        for each, value in self.main.series.values.items():
+        for each, level in self.main.levels.items() if self.main else ():
+            assert self.main
             is_scaled = lr_dependence.factor(self.main.sources, each.candidate) != 1
             is_given = self.reads_variable and each.candidate.lr
             if each.candidate.batch_size == numbers.batch_size and not (is_scaled or is_given):
-                return value
+                return level
         return None
-
-
-def level(group: ParamGroup) -> float:
-    """The learning rate that one trial alone suggests."""
-    return group.peak if group.peak and not group.is_rising else group.base or group.built
-
-
-def have_same_lrs(one: Report, other: Report) -> bool:
-    return all(is_close(level(a), level(b), NEAR) for a, b in zip(one.groups, other.groups, strict=False))
 
 
 def find_learning_rate(evidence: Evidence, tried: Sequence[tuple[Candidate, float, Trial]]) -> LearningRate:
     """`tried` are the trials in which the size took effect, each with its numbers and the growth of its batches."""
-    read = set(evidence.first.variables_read)
+    read, told = set(evidence.first.variables_read), _told(evidence)
     if variables.LR in read and variables.LR_SCALE not in read:  # The scale reaches it only through that value.
         tried = [(numbers if numbers.lr else replace(numbers, lr_scale=1), growth, t) for numbers, growth, t in tried]
-    tiers = list(_tiers(evidence, evidence.options.default_lr))
-    edited = [edit.setting for numbers, *_ in tried for edit in numbers.edits_of(Role.LR) if edit.is_a_change]
-    sources: list[Source] = [each for tier in tiers for each in tier if any(_is_same(each, one) for one in edited)]
-    sources += [None] if read & {variables.LR, variables.LR_SCALE} else []
-    groups = _dependences(evidence, tried, list(dict.fromkeys(sources)))
-    likely = tiers[0]
-    knob = LearningRate(LrState.UNPROVEN, None, reads_variable=variables.LR in read)
+    tiers = [told] if told else list(_tiers(evidence))
+    has_variable = bool(read & {variables.LR, variables.LR_SCALE})
+    suspects = [*(each for tier in tiers for each in tier), *[_VARIABLE] * has_variable]
+    changed = [each for each in dict.fromkeys(suspects) if any(numbers.factor_of(each) != 1 for numbers, *_ in tried)]
+    groups = _dependences(evidence, tried, changed)
+    tested = [group for group in groups.values() if group.pairs]
 
-    if not any(group.is_tested for group in groups.values()):
-        guessed = likely if _told(evidence) or not groups else likely[:1]
-        knob = replace(knob, settings=tuple(guessed), unconfirmed=tuple(guessed))
-        if not (groups or likely) and any(trial.fits for *_, trial in tried):
-            knob = replace(knob, state=LrState.STUCK)
-    else:
-        stepping = max(sum(group.peak > 0 for group in trial.report.groups) for *_, trial in tried)
-        knob = _judge(knob, list(groups.values()), stepping, sources, likely)
+    def follows(setting: Setting) -> bool | None:
+        if any(setting in group.sources for group in tested):
+            return True
+        return False if tested and all(setting in group.unrelated for group in tested) else None
+
+    clues = Clues(
+        Role.LR,
+        tiers,
+        follows,
+        change=_tagged,
+        # Scaling one setting with a telling name is its test, unless that has left it open.
+        is_likely=lambda each: each in tiers[0] and not (has_variable or (tested and each in changed)),
+        lacks_more=lambda proven: any(not (g.sources & {*proven, _VARIABLE} or g.on_size) for g in groups.values()),
+    )
     # An experiment whose size was too large, or did not take effect, runs again.
     passed = [trial for *_, trial in tried if trial.fits]
-    experiments = [trial for trial in evidence.testing(Role.LR) if trial.is_spoilt or trial in passed]
-    knob = _with_main_group(knob, groups, likely, evidence)
-    return (
-        _with_suspects(knob, list(groups.values()), tiers, None in sources, evidence, experiments) if groups else knob
-    )
+    found = identify(clues, [trial for trial in evidence.trials if trial.is_spoilt or trial in passed])
+    found = found if groups else replace(found, experiment=None)  # With no optimizer, no trial can show anything.
+    stepping = max(sum(curve.peak > 0 for curve in trial.curves) for *_, trial in tried)
+    knob = _judge(tested, stepping, found.proven, LearningRate(LrState.UNPROVEN, None, finding=found))
+    if knob.state is LrState.UNPROVEN:
+        guessed = tuple([each for each in tiers[0] if each not in found.refuted][: 1 if groups else None])
+        is_stuck = any(group.unrelated or group.has_two_sizes for group in tested) or (passed and not groups)
+        knob = replace(knob, settings=guessed, unconfirmed=guessed)
+        has_more_to_try = guessed or (has_variable and _VARIABLE not in changed)
+        knob = replace(knob, state=LrState.STUCK) if is_stuck and not has_more_to_try else knob
+    if knob.state is not LrState.BY_SCRIPT:  # The user may know of a use that comes later in the run.
+        unseen = tuple(each for each in told if each not in (*found.proven, *knob.settings))
+        knob = replace(knob, settings=knob.settings + unseen, unconfirmed=knob.unconfirmed + unseen)
+    return _with_main_group(replace(knob, reads_variable=variables.LR in read), groups, evidence)
+
+
+def _tagged(suspects: Sequence[Setting]) -> Candidate:
+    """A suspect may be something else, so it only shrinks."""
+    return Candidate(0, edits=tuple(Edit.scaled(Role.LR, *pair) for pair in zip(suspects, _TAGS, strict=False)))
 
 
 def _dependences(
-    evidence: Evidence, tried: Sequence[tuple[Candidate, float, Trial]], sources: Sequence[Source]
+    evidence: Evidence, tried: Sequence[tuple[Candidate, float, Trial]], suspects: Sequence[Setting]
 ) -> dict[int, Dependence]:
     """By the index of the parameter group. Those that take steps come first."""
     resumed = any(trial.report.resumed for trial in evidence.trials)
-    replicas = evidence.trial_replicas
     readings: dict[int, list[Reading]] = {}
     for numbers, growth, trial in tried:
-        loader = trial.report.loader
-        samples = loader.epoch_samples if loader else None
-        batches = math.ceil(samples / loader.batch_size) if loader and samples else None
-        for index, group in enumerate(trial.report.groups if trial.ranks == evidence.trial_ranks else ()):
-            readings.setdefault(index, []).append(
-                Reading(group, numbers, growth, batches, trial.report.timeline.warms_up_to_base, replicas)
-            )
-    order = sorted(readings, key=lambda index: not any(each.group.peak for each in readings[index]))
-    found = {index: lr_dependence.explain(readings[index], sources, resumed) for index in order}
-    return {index: each for index, each in found.items() if each.series.values}
+        loader, accum = trial.report.loader, trial.accumulation.batches or 1
+        steps = loader.epoch_samples / loader.batch_size / accum if loader and loader.epoch_samples else math.inf
+        for index, curve in enumerate(trial.curves if trial.ranks == evidence.trial_ranks else ()):
+            readings.setdefault(index, []).append(Reading(curve, numbers, growth, accum, steps))
+    order = sorted(readings, key=lambda index: not any(each.curve.peak for each in readings[index]))
+    return {index: lr_dependence.explain(readings[index], suspects, resumed) for index in order}
 
 
-def _judge(
-    knob: LearningRate,
-    groups: Sequence[Dependence],
-    stepping: int,
-    sources: Sequence[Source],
-    likely: Sequence[Setting],
-) -> LearningRate:
+def _judge(tested: Sequence[Dependence], stepping: int, proven: Sequence[Setting], knob: LearningRate) -> LearningRate:
     """Chooses settings so that no parameter group is scaled twice. `stepping` is the number that take steps."""
-    tested = [group for group in groups if group.is_tested]
-    covered = [group for group in tested if group.on_size or None in group.sources]
-    chosen = []
-    for setting in filter(None, sources):
+    covered, chosen = [group for group in tested if group.on_size or _VARIABLE in group.sources], []
+    for setting in proven:
         fed = [group for group in tested if setting in group.sources]
-        if fed and not any(group in covered for group in fed):
+        if not any(group in covered for group in fed):
             chosen.append(setting)
             covered += fed
-    if covered:
-        # The variables cannot be scaled for some groups alone, so a rule of the script's own on them comes first.
-        if any(group.on_size and None in group.sources for group in tested) or all(g.on_size for g in tested):
-            return replace(knob, state=LrState.BY_SCRIPT, has_unscaled_groups=not all(g.on_size for g in tested))
-        knob = replace(knob, has_unscaled_groups=len(covered) < max(len(tested), stepping))
-        state = LrState.PARTLY_BY_SCRIPT if all(group.on_size for group in covered) else LrState.FROM_VARIABLES
-        is_in_doubt = any(group.is_in_doubt and not group.on_size for group in covered)
-        return replace(knob, state=LrState.SCALED if chosen else state, settings=tuple(chosen), is_in_doubt=is_in_doubt)
-    if untested := [each for each in likely if not any(group.changed(each) for group in tested)]:
-        return replace(knob, settings=tuple(untested[:1]), unconfirmed=tuple(untested[:1]))
-    has_moved = any(group.changed(None) for group in tested)
-    return replace(knob, state=LrState.STUCK) if has_moved else knob
+    if not covered:
+        return knob
+    # The variables cannot be scaled for some groups alone, so a rule of the script's own on them comes first.
+    if any(group.on_size and _VARIABLE in group.sources for group in tested) or all(g.on_size for g in tested):
+        return replace(knob, state=LrState.BY_SCRIPT, has_unscaled_groups=not all(g.on_size for g in tested))
+    state = LrState.PARTLY_BY_SCRIPT if all(group.on_size for group in covered) else LrState.FROM_VARIABLES
+    return replace(
+        knob,
+        state=LrState.SCALED if chosen else state,
+        settings=tuple(chosen),
+        has_unscaled_groups=len(covered) < max(len(tested), stepping),
+        is_in_doubt=any(group.is_in_doubt for group in covered),
+    )
 
 
-def _with_main_group(
-    knob: LearningRate, groups: dict[int, Dependence], likely: Sequence[Setting], evidence: Evidence
-) -> LearningRate:
+def _with_main_group(knob: LearningRate, groups: dict[int, Dependence], evidence: Evidence) -> LearningRate:
     """The plan states the group that has the first setting's own value, or else one that follows that setting."""
     # A script that reads the variable would train with a wrong guess.
     setting = next((each for each in knob.settings if not (knob.reads_variable and each in knob.unconfirmed)), None)
@@ -216,52 +207,15 @@ def _with_main_group(
     def rank(index: int) -> tuple[bool, bool]:
         group = groups[index]
         follows = setting in group.sources or (group.on_size and not setting)
-        return (group.is_tested and not follows, not is_close(group.default or 0, value or -1, NEAR))
+        return (bool(group.pairs) and not follows, not is_close(group.default or 0, value or -1, NEAR))
 
     if not groups:
         return replace(knob, default=value)
-    index = min(groups, key=rank)
-    main = groups[index]
-    if main.default:
-        is_the_value = not main.on_size and is_close(main.default, value or 0, main.series.tolerance)
-    else:  # No trial saw the end of the warm-up, so only a setting's value can stand for it.
-        built = evidence.first.groups[index : index + 1]
-        is_built_with_it = any(is_close(group.built, value or 0) for group in built) and len(likely) == 1
-        is_the_value = not main.on_size and (setting in main.sources or is_built_with_it or not setting)
-    return replace(knob, main=main, main_index=index, default=value if is_the_value else main.default)
-
-
-def _with_suspects(
-    knob: LearningRate,
-    groups: Sequence[Dependence],
-    tiers: Sequence[Sequence[Setting]],
-    is_read: bool,
-    evidence: Evidence,
-    experiments: Sequence[Trial],
-) -> LearningRate:
-    """Adds the first tier's untested settings. The later tiers are tried only while a group follows nothing."""
-    is_open = any(not (group.sources or group.on_size) for group in groups)
-    for tier in tiers if is_open else tiers[:1]:
-        untested = [each for each in tier if not any(group.changed(each) for group in groups)]
-        # One setting with a telling name needs no experiment: scaling it with the size is its test.
-        if tier is tiers[0] and len(tier) == 1 and untested and not is_read and _is_plain(knob):
-            return knob
-        if suspects := next_suspects(untested[: len(_TAGS)], experiments, Trial.changes):
-            return replace(knob, suspects=suspects)
-    if knob.state is not LrState.BY_SCRIPT:  # The user may know of a use that comes later in the run.
-        unseen = [each for each in _told(evidence) if not any(each in group.sources for group in groups)]
-        settings = tuple(dict.fromkeys((*knob.settings, *unseen)))
-        return replace(knob, settings=settings, unconfirmed=tuple(dict.fromkeys((*knob.unconfirmed, *unseen))))
-    return knob
-
-
-def _is_plain(knob: LearningRate) -> bool:
-    """A warm-up's slope alone could not tell our factor from that of a shorter epoch."""
-    return bool(knob.unconfirmed and knob.main and knob.main.series.is_absolute)
-
-
-def _is_same(one: Setting, other: Setting) -> bool:
-    return one.place == other.place
+    main = groups[index := min(groups, key=rank)]
+    # If no trial saw the end of the warm-up, only a setting's value can stand for it.
+    is_the_value = is_close(main.default, value or 0, NEAR) if main.default else not setting or setting in main.sources
+    default = value if is_the_value and not main.on_size else main.default
+    return replace(knob, main=main, main_index=index, default=default)
 
 
 def _told(evidence: Evidence) -> list[Setting]:
@@ -274,11 +228,8 @@ def _told(evidence: Evidence) -> list[Setting]:
     return told
 
 
-def _tiers(evidence: Evidence, default: float | None) -> Iterator[list[Setting]]:
+def _tiers(evidence: Evidence) -> Iterator[list[Setting]]:
     """The candidates in groups, the likeliest group first."""
-    if told := _told(evidence):
-        yield told
-        return
     levels, numbers = _levels(evidence), _numbers(evidence)
     factors = (1, evidence.trial_replicas, math.sqrt(evidence.trial_replicas))
     matching = [s for s in numbers if any(is_close((s.value or 0) * f, lr, NEAR) for f in factors for lr in levels)]
@@ -286,7 +237,8 @@ def _tiers(evidence: Evidence, default: float | None) -> Iterator[list[Setting]]
     likely = [s for s in named if s in matching or s.is_like(names.MAIN_LR) or (not levels and type(s.value) is float)]
     yield sorted(likely, key=lambda setting: (setting not in matching, not setting.is_like(names.MAIN_LR)))
     yield [s for s in numbers if s not in likely and type(s.value) is float and (s in matching or s.is_like(names.LR))]
-    if value := default or next(iter(levels), None):  # A flag with no default may still override a config file.
+    # A flag with no default may still override a config file.
+    if value := evidence.options.default_lr or next(iter(levels), None):
         yield [replace(s, value=value) for s in evidence.settings if s.value is None and s.is_like(names.MAIN_LR)]
     yield [
         s for s in evidence.overridden if s.is_like(names.LR) and any(is_close(s.value or 0, lr, NEAR) for lr in levels)
@@ -295,15 +247,15 @@ def _tiers(evidence: Evidence, default: float | None) -> Iterator[list[Setting]]
 
 def _levels(evidence: Evidence) -> list[float]:
     """The learning rates of the script as written, as far as its trial came."""
-    groups = evidence.first.groups
-    return [lr for lr in (*map(level, groups), *(group.built for group in groups)) if lr]
+    curves = evidence.trials[0].curves
+    return [lr for lr in (*(curve.likeliest for curve in curves), *(curve.group.built for curve in curves)) if lr]
 
 
 def left_out(evidence: Evidence, knob: LearningRate) -> list[Setting]:
     """Settings that look like learning rates but reached no optimizer, such as one for a later phase."""
     levels = _levels(evidence)
     named = [s for s in _numbers(evidence) if evidence.is_named(s, names.LR) and type(s.value) is float]
-    unscaled = [s for s in named if not any(_is_same(s, each) for each in knob.settings)]
+    unscaled = [s for s in named if all(s.place != each.place for each in knob.settings)]
     return [s for s in unscaled if not any(is_close(s.value or 0, lr) for lr in levels)]
 
 

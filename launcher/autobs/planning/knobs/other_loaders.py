@@ -1,16 +1,17 @@
 """Further loaders that feed the same step, such as one of unlabelled data. They must grow with the main one."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autobs.core import names
 from autobs.core.arguments import BATCH_TEMPLATE, Setting
 from autobs.core.errors import LaunchError
 from autobs.planning.candidate import Candidate, Edit, Role
 from autobs.planning.knobs.batch_size import BatchSize
-from autobs.planning.script import names
-from autobs.planning.script.evidence import Evidence
-from autobs.planning.script.experiments import distinct_factors, next_suspects
-from autobs.planning.trial import Trial
+from autobs.planning.knobs.evidence import Evidence
+from autobs.planning.knobs.identify import Clues, distinct_factors, identify
+from autobs.planning.trials.trial import Trial
 
 
 def with_companions(batch: BatchSize, evidence: Evidence) -> BatchSize:
@@ -18,14 +19,19 @@ def with_companions(batch: BatchSize, evidence: Evidence) -> BatchSize:
     if batch.problem or batch.experiment:
         return batch
     for index, size in left_behind(batch, evidence).items():
-        suspects = _suspects(size, batch, evidence)
-        if proven := [each for each in suspects if any(_arrives(each, index, size, t) for t in evidence.trials)]:
-            batch = replace(batch, companions=tuple(dict.fromkeys((*batch.companions, proven[0]))))
-            continue
-        suspects = [each for each in suspects if not any(t.changes(each) and _sizes(t) for t in evidence.trials)]
-        if changed := next_suspects(suspects, evidence.testing(Role.BATCH), Trial.changes):
-            return replace(batch, experiment=_experiment(changed, batch, evidence))
-        if not (evidence.options.batch_arg or evidence.template(BATCH_TEMPLATE)):
+        clues = Clues(
+            Role.BATCH,
+            tiers=[_suspects(size, batch, evidence)],
+            follows=functools.partial(_follows, evidence.trials, index, size),
+            change=functools.partial(_experiment, batch, evidence),
+            is_likely=lambda _: False,
+        )
+        found = identify(clues, evidence.trials)
+        if found.chosen:
+            batch = replace(batch, companions=tuple(dict.fromkeys((*batch.companions, found.chosen))))
+        elif found.experiment:
+            return replace(batch, experiment=found.experiment)
+        elif not (evidence.options.batch_arg or evidence.template(BATCH_TEMPLATE)):
             problem = LaunchError(
                 f"a step takes batches of {batch.default} and {size} from two loaders, and no setting changes the "
                 "second, so another batch size would change their ratio",
@@ -58,7 +64,7 @@ def _suspects(size: int, batch: BatchSize, evidence: Evidence) -> list[Setting]:
     return sorted(found, key=lambda setting: not evidence.is_named(setting, names.BATCH))
 
 
-def _experiment(suspects: Sequence[Setting], batch: BatchSize, evidence: Evidence) -> Candidate:
+def _experiment(batch: BatchSize, evidence: Evidence, suspects: Sequence[Setting]) -> Candidate:
     # The smallest size so far is the likeliest to fit, and the other loaders show only in a backward pass.
     size = min(size for trial in evidence.trials if (size := batch.asked(trial)) and _sizes(trial))
     factors = distinct_factors(min(int(each.value or 1) for each in suspects), shrinks=True)
@@ -66,9 +72,9 @@ def _experiment(suspects: Sequence[Setting], batch: BatchSize, evidence: Evidenc
     return Candidate(size, edits=(*batch.edits(Candidate(size)), *edits), tests=Role.BATCH)
 
 
-def _arrives(setting: Setting, index: int, size: int, trial: Trial) -> bool:
-    edit = trial.candidate and trial.candidate.edit_of(setting)
-    return bool(edit and edit.is_a_change and _sizes(trial)[index : index + 1] == (int(size * edit.factor),))
+def _follows(trials: Sequence[Trial], index: int, size: int, setting: Setting) -> bool | None:
+    changed = [(t, t.candidate.factor_of(setting)) for t in trials if t.candidate and t.changes(setting) and _sizes(t)]
+    return any(_sizes(t)[index : index + 1] == (int(size * factor),) for t, factor in changed) if changed else None
 
 
 def _sizes(trial: Trial) -> tuple[int, ...]:

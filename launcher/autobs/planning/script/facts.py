@@ -10,15 +10,14 @@ from autobs.planning.knobs import Knob
 from autobs.planning.knobs.accumulation import Accumulation, find_accumulation
 from autobs.planning.knobs.batch_size import BatchSize, find_batch_size
 from autobs.planning.knobs.evaluation_size import EvaluationSize, find_evaluation_size
+from autobs.planning.knobs.evidence import Evidence
 from autobs.planning.knobs.learning_rate import LearningRate, find_learning_rate
 from autobs.planning.knobs.other_loaders import with_companions
 from autobs.planning.knobs.schedule import Schedule, find_schedule
-from autobs.planning.script import names, samples
-from autobs.planning.script.evidence import Evidence
+from autobs.planning.script import samples
 from autobs.planning.script.length import Length, find_length
-from autobs.planning.script.short_run import Kind, has_small_epochs
-from autobs.planning.script.task import Task
-from autobs.planning.trial import Trial
+from autobs.planning.task import Task
+from autobs.planning.trials.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -51,23 +50,12 @@ class Script:
         """`numbers`, with the edits that give them to the script."""
         return replace(numbers, edits=tuple(edit for knob in self.knobs for edit in knob.edits(numbers)))
 
-    def with_own_curve(self, numbers: Candidate, intervals: bool = True) -> Candidate:
-        """The same for a search, whose trials keep the learning rate's curve so that they can be compared.
-
-        The intervals may have to move even so, since a script may check them against the length of an epoch.
-        """
-        intervals &= not self.evidence.open_connections
-        edits = [
-            edit
-            for edit in self.with_edits(numbers).edits
-            if not edit.role.is_of_schedule or (intervals and edit.setting.is_like(names.INTERVAL_OF_WORK))
-        ]
-        return replace(numbers, edits=tuple(edits))
-
-    def is_as_launched(self, candidate: Candidate) -> bool:
+    def is_as_launched(self, candidate: Candidate | None) -> bool:
         """Whether it has the schedule that a launch of its numbers would have."""
-        due = Candidate(1, edits=self.schedule.edits(candidate))
-        return not candidate.tests and candidate.schedule_changes == due.schedule_changes
+        return (
+            not candidate
+            or candidate.schedule_changes == Candidate(1, edits=self.schedule.edits(candidate)).schedule_changes
+        )
 
     def step_growth(self, numbers: Candidate) -> float:
         """The factor by which the samples in an optimizer step have grown."""
@@ -82,19 +70,17 @@ class Script:
         return math.ceil(batches / (numbers.grad_accum or 1))
 
     def total_steps(self, numbers: Candidate) -> int | None:
-        return self.length.steps(numbers, self.steps_per_epoch(numbers))
+        growth, own = self.step_growth(numbers), self.accumulation.steps or 1
+        per_epoch = self.steps_per_epoch(numbers)
+        return self.length.steps(numbers.batch_size, per_epoch, lambda count: count.steps_with(numbers, growth, own))
 
     def may_end_with_its_epochs(self, numbers: Candidate) -> bool:
-        """Whether their number is in doubt, and matters. Beside a budget it does only if they may be over first."""
-        if not (self.epoch_samples and self.length.has_open_epochs):
+        """Whether, beside a budget, the script may have a number of epochs that is over first."""
+        length, per_epoch = self.length, self.steps_per_epoch(numbers)
+        if not (length.budgets and per_epoch) or length.epochs or numbers.batch_size in length.epochs_at:
             return False
-        named = [each.setting.value or 1 for each in self.schedule.undecided if each.kind is Kind.EPOCHS]
-        timelines = [t.report.timeline for t in self.evidence.trials if not has_small_epochs(t.candidate)]
-        begun = max(each.epochs_in_range or each.epochs for each in timelines)
-        return not self.length.budgets or any(
-            max(min(named, default=1), begun) * (self.steps_per_epoch(each) or 0) < (self.total_steps(each) or 0)
-            for each in (self.as_written, self.with_edits(numbers))
-        )
+        begun = max(trial.report.epochs for trial in self.evidence.trials)
+        return max([begun, *length.epochs_at.values()]) * per_epoch < (self.total_steps(numbers) or 0)
 
     def total_samples(self, numbers: Candidate) -> int | None:
         """Over all devices with data of their own."""
@@ -118,6 +104,9 @@ class Script:
         """The factor by which the samples in a batch exceed those at the default size."""
         return self.growths.get(size, size / self.batch.default)
 
+    def has_tried(self, size: int) -> bool:
+        return any(each == size for each, _ in self.tried)
+
     def passed(self, size: int) -> Trial | None:
         """The latest passing trial at `size`. Only `proof.trial_of` also asks whether it was complete."""
         return next((trial for each, trial in reversed(self.tried) if each == size and trial.fits), None)
@@ -130,12 +119,7 @@ def infer(task: Task, trials: Sequence[Trial]) -> Script:
     tried = tuple((size, trial) for trial in trials if (size := batch.asked(trial)))
     honoured = [(size, trial) for size, trial in tried if batch.observed(trial) in (size, None)]
     growths = samples.growths(evidence, batch.default, honoured)
-    # A changed warm-up would look like a rule of the script's own for the learning rate.
-    numbers = [
-        (trial.candidate or Candidate(size), growths.get(size, size / batch.default), trial)
-        for size, trial in honoured
-        if not (trial.candidate and trial.candidate.changes_the_curve)
-    ]
+    numbers = [(t.candidate or Candidate(size), growths.get(size, size / batch.default), t) for size, t in honoured]
     lr, accumulation = find_learning_rate(evidence, numbers), find_accumulation(evidence, batch, honoured)
     loader = next((trial.report.loader for _, trial in tried if trial.report.loader), None)
     dataset_size = task.options.dataset_size or (loader.dataset_size if loader else None)
@@ -145,7 +129,7 @@ def infer(task: Task, trials: Sequence[Trial]) -> Script:
         lr=lr,
         accumulation=accumulation,
         evaluation=find_evaluation_size(evidence),
-        schedule=find_schedule(evidence, batch, accumulation, lr, growths),
+        schedule=find_schedule(evidence, batch, accumulation, lr, growths, honoured),
         tried=tried,
         growths=growths,
         loader=loader,

@@ -1,17 +1,26 @@
 """How many optimizer steps the whole run has, and what decides that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from autobs.planning.candidate import Candidate, Role
+from autobs.core.units import count
+from autobs.planning.knobs.counts import Count, Kind
+from autobs.planning.knobs.evidence import Evidence
 from autobs.planning.knobs.schedule import Schedule
-from autobs.planning.script.epochs import Epochs, counted_in, find_epochs
-from autobs.planning.script.evidence import Evidence
-from autobs.planning.script.short_run import Count, Kind
-from autobs.planning.trial import Trial
+from autobs.planning.trials import counters
+from autobs.planning.trials.trial import Trial
 
 _TOLD = "--default-total-steps"
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """A number of epochs that does not depend on the batch size."""
+
+    number: float
+    basis: str  # For the summary.
+    is_proven: bool = True
 
 
 @dataclass(frozen=True)
@@ -22,117 +31,98 @@ class Length:
     epochs_at: dict[int, int] = field(default_factory=dict)  # For a script that derives them from the batch size.
     epoch_lengths: tuple[Count, ...] = ()
     budgets: tuple[Count, ...] = ()
-    fixed_steps: int | None = None  # A number of steps that no setting is known to change.
-    fixed_batches: int | None = None  # A limit in the loop's source that counts batches, and that no setting holds.
-    doubts_at: dict[int, tuple[int, ...]] = field(default_factory=dict)  # Steps at which each size may end instead.
-    is_told: bool = False
+    doubts: tuple[Count, ...] = ()
 
     @property
     def is_proven(self) -> bool:
-        return bool(self.budgets or self.fixed_steps or (self.epochs and self.epochs.is_proven))
-
-    @property
-    def has_open_epochs(self) -> bool:
-        """Whether a longer count of the epochs could tell more."""
-        return not self.fixed_steps and (self.is_told or not (self.epochs and self.epochs.is_proven))
+        return bool(self.budgets or (self.epochs and self.epochs.is_proven))
 
     @property
     def basis(self) -> str:
-        if self.fixed_steps:
-            return _TOLD if self.is_told else "a trial ran to the end"
-        return " or ".join(
-            [*(each.setting.name for each in self.budgets), *([self.epochs.basis] if self.epochs else [])]
-        )
+        limits = (*(each.label for each in self.budgets), *([self.epochs.basis] if self.epochs else []))
+        return " or ".join(dict.fromkeys(limits))
 
-    def steps(self, numbers: Candidate, per_epoch: int | None) -> int | None:
+    def steps(self, size: int, per_epoch: int | None, steps_of: Callable[[Count], int]) -> int | None:
         """`per_epoch` is the number of steps that the loader gives at that size."""
-        in_an_epoch = _least([per_epoch, *(_steps_in(each, numbers) for each in self.epoch_lengths)])
-        epochs = self.epochs_at.get(numbers.batch_size, self.epochs.number if self.epochs else 0)
+        in_an_epoch = _least([per_epoch, *map(steps_of, self.epoch_lengths)])
+        epochs = self.epochs_at.get(size, self.epochs.number if self.epochs else 0)
         by_epochs = math.ceil(round(epochs * in_an_epoch, 6)) if in_an_epoch else None
-        steps = _least([by_epochs, self.fixed_steps, *(_steps_in(each, numbers) for each in self.budgets)])
-        doubts = [each for each in self.doubts_at.get(numbers.batch_size, ()) if abs(each - (in_an_epoch or 0)) > 1]
-        return None if steps and any(each < 0.99 * steps - 1 for each in doubts) else steps
-
-
-def _steps_in(budget: Count, numbers: Candidate) -> int:
-    edit = numbers.edit_of(budget.setting)
-    value = int(edit.value if edit else budget.setting.value or 0)
-    return max(value // (numbers.grad_accum or 1), 1) if budget.role is Role.BATCHES else value
-
-
-def _least(values: Sequence[int | None]) -> int | None:
-    return min(filter(None, values), default=None)
+        steps = _least([by_epochs, *map(steps_of, self.budgets)])
+        return None if steps and any(steps_of(each) < 0.99 * steps - 1 for each in self.doubts) else steps
 
 
 def find_length(
     evidence: Evidence, schedule: Schedule, tried: Sequence[tuple[int, Trial]], per_epoch: int | None
 ) -> Length:
     """`per_epoch` is the number of steps in an epoch of the script as written."""
-    budgets, epoch_lengths = tuple(schedule.of_kind(Kind.BUDGET)), tuple(schedule.of_kind(Kind.EPOCH_LENGTH))
-    epochs = find_epochs(evidence, schedule) if per_epoch else None
-    counts = {size: seen for size, trial in tried if (seen := counted_in(trial))}
-    if budgets:
-        return Length(epochs, {} if epochs else counts, epoch_lengths, budgets)
 
-    first = evidence.first
+    def of_kind(kind: Kind) -> tuple[Count, ...]:
+        """A limit that is just the loader's length is none."""
+        found = schedule.of_kind(kind)
+        return tuple(c for c in found if c.setting or kind is Kind.BUDGET or abs(c.steps - (per_epoch or -9)) > 1)
+
+    epoch_lengths, budgets = of_kind(Kind.EPOCH_LENGTH), of_kind(Kind.BUDGET)
+    has_inner_loop = bool(epoch_lengths) and not evidence.first.loader
+    counted = {size: seen for size, trial in tried if (seen := counters.epochs_of(trial.report, has_inner_loop))}
+    epochs = _epochs(evidence, *(counted.get(schedule.default_size) or next(iter(counted.values()), (0, ()))))
+    # A total that the script computes from its epochs is no budget of its own.
+    totals = {each: number for each in budgets if (number := _in_epochs(each, per_epoch, evidence))}
+    if totals and not (epochs and epochs.is_proven):
+        epochs = _epochs(evidence, min(totals.values()), ("epochs",))
+    budgets = tuple(each for each in budgets if each not in totals) or _last_step(evidence, epoch_lengths)
+    epochs_at = {size: number for size, (number, _) in counted.items()}
     if (
-        first.loader
-        and first.timeline.has_ended
-        and not (first.timeline.ended_with_epoch or first.resumed or epoch_lengths)
+        budgets
+        and epochs
+        and not (epochs.is_proven and epochs.number * (per_epoch or 0) < min(c.steps for c in budgets))
     ):
-        if _confirms_the_last_step(evidence):
-            return Length(fixed_steps=first.steps)
-        epochs = None
-    more = {size: seen for size, seen in counts.items() if epochs and seen > math.ceil(epochs.number)}
-    found = Length(epochs, more, epoch_lengths, doubts_at=_doubts(schedule, tried))
-    as_written = Candidate(schedule.default_size, schedule.default_accum)
-    if found.steps(as_written, per_epoch):
+        epochs = None  # Some scripts derive their epochs from the budget. These never end before it.
+    if epochs:
+        epochs_at = {size: number for size, number in epochs_at.items() if number > math.ceil(epochs.number)}
+    found = Length(epochs, epochs_at, epoch_lengths, budgets, of_kind(Kind.DOUBT))
+
+    told = evidence.options.default_total_steps
+    if not told or (found.is_proven and found.steps(schedule.default_size, per_epoch, lambda c: round(c.steps))):
         return found
-    unknown = Length(fixed_batches=_fixed_batches(schedule, tried))
-    if not (told := evidence.options.default_total_steps):
-        return unknown
     # The user's number stands for epochs if it is a whole number of them, and nothing shows a limit on the steps.
     number = round(told / per_epoch) if per_epoch else 0
     is_whole = math.isclose(number * (per_epoch or 0), told, rel_tol=0.01)
-    has_limit = any(abs(each - (per_epoch or 0)) > 1 for each in found.doubts_at.get(schedule.default_size, ()))
-    if (
-        per_epoch
-        and is_whole
-        and not has_limit
-        and all(t.report.timeline.epochs <= number + 1 for t in evidence.trials)
-    ):
-        return Length(Epochs(told / per_epoch, _TOLD), is_told=True)
-    return replace(unknown, fixed_steps=told, is_told=True)
+    has_limit = any(each.steps < 1.01 * told and each.place for each in found.doubts)
+    if per_epoch and is_whole and not has_limit and all(t.report.epochs <= number + 1 for t in evidence.trials):
+        return Length(Epochs(told / per_epoch, _TOLD))
+    return Length(budgets=(Count(Kind.BUDGET, told, name=_TOLD),), doubts=found.doubts if not has_limit else ())
 
 
-def _confirms_the_last_step(evidence: Evidence) -> bool:
-    """A run that counts its samples ends sooner after a climb, so the first trial's last step needs a second sign."""
-    first, later = evidence.first, [trial.report for trial in evidence.trials[1:]]
-    # An end with the epoch is no sign, because the trial chose when to cut that epoch.
-    ends = [each.steps for each in later if each.timeline.has_ended and not each.timeline.ended_with_epoch]
-    return not first.climb.has_begun or any(abs(n - first.steps) <= 1 for n in (*first.timeline.step_limits, *ends))
+def _epochs(evidence: Evidence, number: float, sources: tuple[str, ...]) -> Epochs | None:
+    """`number` is 0 if no trial has shown it."""
+    settings = [each for each in evidence.settings if counters.are_the_epochs(each.names) and (each.value or 0) > 0]
+    if not number:
+        begun = max(trial.report.epochs for trial in evidence.trials)
+        named = [each for each in settings if (each.value or 0) >= begun and not evidence.first.resumed]
+        found = (Epochs(each.value or 0, f"{each.name}={each.value:g}, by its name alone") for each in named)
+        return next((replace(each, is_proven=False) for each in found), None)
+    if setting := next((each for each in settings if math.ceil(each.value or 0) == math.ceil(number)), None):
+        return Epochs(setting.value or 0, f"{setting.name}={setting.value:g}")
+    return Epochs(number, count(int(number), "epoch"))
 
 
-def _doubts(schedule: Schedule, tried: Sequence[tuple[int, Trial]]) -> dict[int, tuple[int, ...]]:
-    """The limits in the loop's source, and the settings that no trial has ruled out as a budget."""
-    settings = [int(each.setting.value or 0) for each in schedule.undecided if each.kind is Kind.BUDGET]
-    seen = {size: trial.report for size, trial in tried if trial.fits}
-    lengths = [each.setting.value or 0 for each in schedule.of_kind(Kind.EPOCH_LENGTH)]
-    found = {
-        size: [n for n in (*report.timeline.step_limits, *settings) if n + 1 >= report.steps]
-        for size, report in seen.items()
-    }
-    found.setdefault(schedule.default_size, next(iter(found.values()), []))
-    return {size: () if lengths else tuple(limits) for size, limits in found.items()}
+def _in_epochs(budget: Count, per_epoch: int | None, evidence: Evidence) -> float:
+    if budget.setting or budget.has_stayed or not per_epoch:
+        return 0
+    # Scripts round the steps of an epoch either way.
+    named = [each.value or 0 for each in evidence.settings if counters.are_the_epochs(each.names)]
+    near = [number for number in named if abs(number * per_epoch - budget.steps) <= number + 1]
+    return near[0] if near else budget.steps / per_epoch if budget.steps % per_epoch == 0 else 0
 
 
-def _fixed_batches(schedule: Schedule, tried: Sequence[tuple[int, Trial]]) -> int | None:
-    """It shows only in a trial with accumulation. A limit that is the loader's length is none."""
-    held = {each.setting.value for each in (*schedule.counts, *schedule.undecided)}
-    for _, trial in tried:
-        timeline, loader = trial.report.timeline, trial.report.loader
-        batches = loader.epoch_samples / loader.batch_size if loader and loader.epoch_samples else 0
-        for limit in set(timeline.loop_limits) - set(timeline.step_limits) - held:
-            if abs(limit - batches) > 1:
-                return limit
-    return None
+def _last_step(evidence: Evidence, epoch_lengths: Sequence[Count]) -> tuple[Count, ...]:
+    """A budget that showed only by the end of the first trial. A run that counts samples ends sooner after a climb."""
+    first = evidence.first
+    is_explained = first.ended_with_epoch or first.resumed or first.climb.has_begun or first.passing or epoch_lengths
+    if first.loader and first.has_ended and not is_explained:
+        return (Count(Kind.BUDGET, len(first.steps), name="a trial ran to the end"),)
+    return ()
+
+
+def _least(values: Iterable[int | None]) -> int | None:
+    return min(filter(None, values), default=None)

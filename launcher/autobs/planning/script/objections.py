@@ -1,29 +1,18 @@
 """Why a size that has the memory would still break the run, judged against the script at its own size."""
 
-import enum
 from dataclasses import dataclass
 
 from autobs.core.protocol import Shard
+from autobs.planning.reasons import Limit, Reason
 from autobs.planning.script.facts import Script
-from autobs.planning.trial import Trial, Verdict
-
-
-class Fault(enum.Enum):
-    """What goes wrong."""
-
-    NO_DIVISOR = enum.auto()
-    EMPTY_LOADER = enum.auto()
-    UNEQUAL_SHARDS = enum.auto()
-    SHORT_BATCH = enum.auto()
-    LATE_FAILURE = enum.auto()
+from autobs.planning.trials.trial import Trial, Verdict
 
 
 @dataclass(frozen=True)
 class Objection:
     """A fault that one trial showed."""
 
-    fault: Fault
-    name: str  # It completes "limited by …".
+    limit: Limit
     shards: tuple[Shard, ...] = ()  # The loader at fault, on each rank.
 
 
@@ -32,30 +21,29 @@ def objection(script: Script, size: int, trial: Trial) -> Objection | None:
         return None
     at_default = (other for each, other in script.tried if each == script.batch.default and other.is_complete)
     control = next(at_default, script.evidence.trials[0])
-    own, late = _by_loader(control), trial.late_failure
+    own, late = _by_loader(control), None if trial.final_threshold else trial.late_failure
     for name, shards in _by_loader(trial).items():
         counts, own_counts = ({each.batches for each in group} for group in (shards, own.get(name, ())))
         if 0 in counts and 0 not in own_counts and size > script.batch.default:
-            return Objection(Fault.EMPTY_LOADER, f"the loader at {name}, which would have no batch", shards)
+            return Objection(Reason.EMPTY_LOADER(name), shards)
         # If its climb ended the first trial, the script had no time to create its later loaders.
         if len(counts) > 1 and (len(own_counts) == 1 or not (own_counts or control.is_complete)):
-            return Objection(Fault.UNEQUAL_SHARDS, f"the loader at {name}, whose ranks would differ in batches", shards)
+            return Objection(Reason.UNEQUAL_SHARDS(name), shards)
     if late and (short := trial.report.short_batch_of) and not trial.stalled:
-        return Objection(Fault.SHORT_BATCH, f"a short last batch, on which the script fails: {late.summary}", (short,))
+        return Objection(Reason.SHORT_BATCH(late.summary), (short,))
     if late and _is_excused(script, size, trial):
         return None
     if trial.wants_a_divisor:
-        return Objection(Fault.NO_DIVISOR, "the script's own check")
+        return Objection(Reason.OWN_CHECK())
     if not late:
         return None
-    what = "a hang" if trial.stalled else f"an error ({late.summary})"
-    return Objection(Fault.LATE_FAILURE, f"{what} after the first steps, which other sizes do not have")
+    return Objection(Reason.LATE_FAILURE("a hang" if trial.stalled else f"an error ({late.summary})"))
 
 
 def size_to_compare(script: Script, size: int, trial: Trial) -> int | None:
     """The size to try, if `trial` failed after its steps and no other trial tells whether the size is the cause."""
     default = script.batch.default
-    if not trial.late_failure or size == default or _controls(script, size, trial):
+    if not trial.late_failure or trial.final_threshold or size == default or _controls(script, size, trial):
         return None
     if not _default_is_too_large(script):
         return default

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from autobs.core.protocol import Loader, Report
-from autobs.planning.script.evidence import Evidence
-from autobs.planning.trial import Trial
+from autobs.planning.knobs.evidence import Evidence
+from autobs.planning.trials.trial import Trial
 
 _WORTH_A_CORRECTION = 0.1
 

@@ -1,20 +1,20 @@
 """The batch sizes that may be tried, and the numbers that go with each."""
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autobs.core.errors import LaunchError, UsageError
 from autobs.core.scaling import accumulation_for, divisors
-from autobs.core.search import Guess, Result
+from autobs.core.search import Result
 from autobs.core.sizes import LARGEST_OF_UNKNOWN_LENGTH, Sizes
 from autobs.planning.candidate import Candidate
 from autobs.planning.knobs.learning_rate import LrState
+from autobs.planning.reasons import Limit, Reason
 from autobs.planning.script.facts import Script
 from autobs.planning.script.objections import objection
-from autobs.planning.script.task import Task
 from autobs.planning.search import outcomes, suitable
+from autobs.planning.task import Task
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,11 @@ class Bound:
     """An upper bound on the batch size."""
 
     size: int
-    name: str  # It completes "limited by …".
+    limit: Limit
     is_firm: bool = False  # It rules out even the script's default.
 
 
-UNKNOWN_LENGTH = "the bound for an unknown dataset length"
 _UNKNOWN_LENGTH_GROWTH = 16
-_LONGEST_BATCH_SECONDS, _BATCHES_IN_A_TIMEOUT = 15, 20
 _LARGEST_UNDER_A_RULE = 4096  # Times the default. A rule may allow few sizes, which are found one by one.
 
 
@@ -37,8 +35,11 @@ class Space:
     """The search space of a script under a goal."""
 
     script: Script
-    goal_bounds: Callable[["Space"], Iterable[Bound]]
+    goal_bounds: tuple[Bound, ...] = ()
     only: tuple[int, ...] | None = None  # If given, the goal allows no other size.
+
+    def within(self, *bounds: Bound) -> "Space":
+        return replace(self, goal_bounds=(*self.goal_bounds, *bounds))
 
     @property
     def task(self) -> Task:
@@ -60,6 +61,13 @@ class Space:
             )
         if wanted:
             return wanted // replicas
+        if (earlier := self.task.earlier) and (accumulation.is_adjustable or self.task.keeps_global_batch):
+            # A large odd size may have no divisor near its half, and one sample less hardly changes the global batch.
+            is_loose = earlier.batch_size > 16 and not (self.task.keeps_global_batch or earlier.scales_schedule)
+            return (
+                accumulation.fixed_total
+                or (earlier.batch_size - earlier.batch_size % 2 * is_loose) * earlier.grad_accum
+            )
         if self.task.keeps_global_batch and not accumulation.fixed_total:
             return self.script.batch.default * (accumulation.steps or 1)
         return accumulation.fixed_total
@@ -73,7 +81,8 @@ class Space:
         )
 
     def holds_global_batch(self, numbers: Candidate) -> bool:
-        return bool(self.total) or (self.task.balances and math.isclose(self.script.step_growth(numbers), 1))
+        is_own = math.isclose(self.script.step_growth(numbers), 1)
+        return (bool(self.total) and numbers.lr_scale == 1) or (self.task.balances and is_own)
 
     def keeps_total(self, size: int) -> bool:
         if not self.total:
@@ -82,11 +91,8 @@ class Space:
         is_adjustable = accumulation.is_adjustable and size not in self.script.growths
         return not rest and (is_adjustable or steps == (accumulation.steps or 1))
 
-    def to_launch(self, size: int) -> Candidate:
-        return self.script.with_edits(self.candidate(size))
-
     def candidate(self, size: int) -> Candidate:
-        """The accumulation and learning rate that go with `size`, and their edits. It has the script's own schedule."""
+        """The accumulation and learning rate that go with `size`, and all edits."""
         script, accum, scale = self.script, self.script.accumulation.steps, 1.0
         if self.task.balances and accum and script.accumulation.can_be_set:
             accum = max(self.full_size // size, 1)
@@ -99,11 +105,13 @@ class Space:
             # Until a trial has shown the accumulation, a smaller size is expected to make up for it.
             is_held = self.task.balances and not accum
             scale = 1 if is_held else self.task.options.lr_scaling.factor(script.step_growth(Candidate(size, accum)))
+        if self.total and self.task.earlier:
+            scale = self.task.earlier.lr_scale
         if self.total and accum:  # While it is unknown, the script keeps its own, so that a trial shows it.
             accum = accumulation_for(self.total, size)
-        if script.accumulation.fixed_total and (trial := script.passed(size)) and trial.report.accum_is_sure:
-            accum = trial.report.grad_accum  # At a pinned size, the script may round it in a way of its own.
-        numbers = script.with_own_curve(Candidate(size, accum, float(scale)))
+        if script.accumulation.fixed_total and (trial := script.passed(size)) and trial.accumulation.is_sure:
+            accum = trial.accumulation.batches  # At a pinned size, the script may round it in a way of its own.
+        numbers = script.with_edits(Candidate(size, accum, float(scale)))
         return replace(numbers, lr=script.lr.for_variable(numbers))
 
     @cached_property
@@ -121,31 +129,22 @@ class Space:
 
     @cached_property
     def bounds(self) -> tuple[Bound, ...]:
-        options, guess, bounds = self.task.options, self.task.guess, []
+        options, lowered, bounds = self.task.options, self.task.lowered, []
         if options.max_batch_size:
-            bounds.append(Bound(options.max_batch_size, "--max-batch-size", is_firm=True))
-        if guess and guess.died_at:
-            name = f"an earlier run that ran out of memory at {guess.died_at} (see --no-cache)"
-            bounds.append(Bound(guess.size, name, is_firm=True))
-        bounds += self.goal_bounds(self)
+            bounds.append(Bound(options.max_batch_size, Reason.OPTION("--max-batch-size"), is_firm=True))
+        if lowered:
+            bounds.append(Bound(lowered.batch_size, Reason.DEATH(lowered.lowered_from), is_firm=True))
+        bounds += self.goal_bounds
         if largest := outcomes.largest_batch(self.script):
-            bounds.append(Bound(largest, f"the script, which makes no batch of more than {largest}"))
-        bounds += (Bound(size, name) for size, name in suitable.largest_with_a_batch(self._objections))
+            bounds.append(Bound(largest, Reason.LARGEST_BATCH(largest)))
+        bounds += (Bound(*pair) for pair in suitable.largest_with_a_batch(self._objections))
         if self.total:
-            bounds.append(Bound(self.total, "the global batch"))
+            bounds.append(Bound(self.total, Reason.GLOBAL_BATCH()))
         if self.epoch_size:
-            bounds.append(Bound(self.epoch_size, "the dataset"))
+            bounds.append(Bound(self.epoch_size, Reason.DATASET()))
         default = self.script.batch.default  # One that is so large already is likely to count tokens.
-        fallback = (
-            LARGEST_OF_UNKNOWN_LENGTH if default < LARGEST_OF_UNKNOWN_LENGTH else default * _UNKNOWN_LENGTH_GROWTH
-        )
-        bounds = bounds or [Bound(fallback, UNKNOWN_LENGTH)]
-        seconds = max(_LONGEST_BATCH_SECONDS, options.trial_timeout / _BATCHES_IN_A_TIMEOUT)
-        is_bounded_otherwise = self.task.balances and not self.script.evidence.is_inference
-        if not is_bounded_otherwise and (size := outcomes.largest_in_time(self.script, seconds)):
-            size = max(size, options.least_bound)
-            bounds.append(Bound(size, f"the time of a batch, at most about {seconds:g} s (see --trial-timeout)"))
-        return tuple(bounds)
+        size = LARGEST_OF_UNKNOWN_LENGTH if default < LARGEST_OF_UNKNOWN_LENGTH else default * _UNKNOWN_LENGTH_GROWTH
+        return tuple(bounds or [Bound(size, Reason.UNKNOWN_DATASET(size))])
 
     @property
     def tightest(self) -> Bound:
@@ -182,11 +181,10 @@ class Space:
     def climbed(self) -> list[Result]:
         return outcomes.climbed(self.script)
 
-    @property
-    def guess(self) -> Guess | None:
-        """An earlier search's answer may be stale, so it counts only where the climb gave no clear one."""
-        is_clear = len(self.climbed) > 1 and all(each.fits for each in self.climbed)
-        return None if is_clear else self.task.guess
+    @cached_property
+    def measured(self) -> list[Result]:
+        """The sizes that have fitted, in a trial or in the climb, in rising order."""
+        return sorted((r for r in (*self.results, *self.climbed) if r.fits and r.load), key=lambda each: each.size)
 
     @cached_property
     def _objections(self) -> suitable.Objections:

@@ -1,14 +1,14 @@
 """Which other sizes an objection rules out, so that the search need not try each of them."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from autobs.core.protocol import Shard
 from autobs.core.readers import LARGEST_BATCH
 from autobs.core.scaling import divisors
+from autobs.planning.reasons import Limit, Reason
 from autobs.planning.script.facts import Script
-from autobs.planning.script.objections import Fault, Objection
+from autobs.planning.script.objections import Objection
 
 Objections = Sequence[tuple[int, Objection]]  # Each with the size that met it.
 Rule = Callable[[int], bool]
@@ -22,7 +22,7 @@ def for_a_check(script: Script, objections: Objections) -> tuple[int, ...] | Non
 
     The number in the check is unknown. Each guess at it stands until a trial contradicts it.
     """
-    if not (refused := {size for size, each in objections if each.fault is Fault.NO_DIVISOR}):
+    if not (refused := {size for size, each in objections if each.limit.reason is Reason.OWN_CHECK}):
         return None
     default = script.batch.default
     passed = {size for size, trial in script.tried if trial.fits} - refused | {default}
@@ -40,29 +40,27 @@ def for_a_check(script: Script, objections: Objections) -> tuple[int, ...] | Non
 
 
 def _numbers(script: Script) -> set[int]:
-    """Those of the settings and of the check's message. The check may count the batches of all ranks together."""
-    messages = [t.report.failure.summary for _, t in script.tried if t.wants_a_divisor and t.report.failure]
-    values = [each.value for each in script.evidence.settings if type(each.value) is int]
-    found = {*values, *map(int, re.findall(r"\b\d{1,10}\b", " ".join(messages)))}
+    """Those of the settings. The check may count the batches of all ranks together."""
+    found = {each.value for each in script.evidence.settings if type(each.value) is int}
     replicas = script.evidence.replicas
     found |= {number // replicas for number in found if number % replicas == 0}
     return {number for number in found if 0 < number <= LARGEST_BATCH}
 
 
-def largest_with_a_batch(objections: Objections) -> Iterator[tuple[int, str]]:
-    """For each loader that went empty, the largest size that leaves it a batch, with the objection's name."""
+def largest_with_a_batch(objections: Objections) -> Iterator[tuple[int, Limit]]:
+    """For each loader that went empty, the largest size that leaves it a batch."""
     for size, each in objections:
-        if each.fault is Fault.EMPTY_LOADER and _is_plain(each.shards):
-            yield min(size * (shard.samples or 0) // (shard.batch_size or 1) for shard in each.shards), each.name
+        if each.limit.reason is Reason.EMPTY_LOADER and _is_plain(each.shards):
+            yield min(size * (shard.samples or 0) // (shard.batch_size or 1) for shard in each.shards), each.limit
 
 
 def rules(objections: Objections) -> list[Rule]:
     found = [
         _has_equal_shards(size, each.shards)
         for size, each in objections
-        if each.fault is Fault.UNEQUAL_SHARDS and _is_plain(each.shards)
+        if each.limit.reason is Reason.UNEQUAL_SHARDS and _is_plain(each.shards)
     ]
-    short = [(size, each.shards[0]) for size, each in objections if each.fault is Fault.SHORT_BATCH]
+    short = [(size, each.shards[0]) for size, each in objections if each.limit.reason is Reason.SHORT_BATCH]
     return found + [_ends_well(size, shard, len(short) < _MOST_SHORT_BATCHES) for size, shard in short]
 
 

@@ -13,8 +13,8 @@ from autobs.core.records import load
 from autobs.probe.command import REQUEST_FILE, VARIABLE
 from autobs.probe.patching import Hook, around
 from autobs.probe.rank.process import Probe, dump_stack_on_signal
-from autobs.probe.rank.reporter import Reporter
-from autobs.probe.rank.tracebacks import failure_of
+from autobs.probe.reporter import Reporter
+from autobs.probe.tracebacks import failure_of
 
 _USAGE_STATUS, _KEPT_CHARACTERS = 2, 8000
 

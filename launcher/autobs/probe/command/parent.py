@@ -12,8 +12,8 @@ from autobs.core.oom import Cause
 from autobs.core.protocol import Failure, Program, Request
 from autobs.probe.command import REQUEST_FILE, VARIABLE, shims
 from autobs.probe.rank.process import become_worker
-from autobs.probe.rank.reporter import Reporter
-from autobs.probe.rank.tracebacks import failure_of
+from autobs.probe.reporter import Reporter
+from autobs.probe.tracebacks import failure_of
 
 _POLL_SECONDS = 0.01
 

@@ -22,6 +22,7 @@ class GpuMeter:
         self._kind = limits.gpus[0].kind if limits.gpus else None
         self._gpus: dict[int, _Gpu] = {}
         self._autotuning = Autotuning()
+        self.has_replayed = False  # Whether the script has run a CUDA graph.
 
     @property
     def backend(self) -> Any:

@@ -14,11 +14,10 @@ from autobs.core.units import format_bytes
 from autobs.probe.memory.ddp_buckets import OldBuckets
 from autobs.probe.memory.gpu_meter import GpuMeter
 from autobs.probe.memory.host_meter import DEFAULT_MARGIN, HostMeter
-from autobs.probe.rank.reporter import Reporter
-from autobs.probe.rank.tracebacks import failure_of
+from autobs.probe.reporter import Reporter
+from autobs.probe.tracebacks import failure_of
 
 _GLANCE_SECONDS = 0.05
-_RISE_ON_GPU, _RISE_ON_CPU = 0.005, 0.04
 _COPIES_OF_A_BATCH = 4  # Its samples, the batch, the one before it, and one that is fetched ahead.
 
 
@@ -32,7 +31,7 @@ class Meter:
         self.old_buckets = OldBuckets()
         self.on_gpu = self._is_set_aside = False
         self._checked = 0.0
-        self._least_peak = 0  # The estimate for a step that the trial could not reach, or the peak before the climb.
+        self._least_peak = 0  # The peak before the climb.
         self._before_climb: Memory | None = None
 
     def glance(self) -> None:
@@ -55,23 +54,13 @@ class Meter:
         self._checked = time.monotonic()
         return memory
 
-    def peak(self) -> int:
-        return self.check(with_workers=True).peak_bytes
-
-    def is_rise(self, earlier: int, peak: int) -> bool:
-        return peak > earlier * (1 + (_RISE_ON_GPU if self.on_gpu else _RISE_ON_CPU))
-
-    def check_scaled(self, factor: float) -> None:
-        """Fail the trial if a step would not fit with `factor` times the activations."""
-        memory = self.check()
-        self._least_peak = memory.resting_bytes + int((memory.peak_bytes - memory.resting_bytes) * factor)
-        self.check()
+    def peak(self, with_workers: bool) -> int:
+        return self.check(with_workers=with_workers).peak_bytes
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """What is used inside the block does not count for the trial's own size. `read` gives it."""
         own, self._is_set_aside = self.check(), True
-        self._least_peak = 0
         yield
         self.restart_peak()
         self._least_peak, self._before_climb, self._is_set_aside = own.peak_bytes, own, False

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from autobs.probe.network import gate
-from autobs.probe.network.libraries import azure
+from autobs.probe.network import azure_answers, gate
 from autobs.probe.network.requests import LONGEST_QUERY, Request
 from autobs.probe.patching import Hook, around, when_imported
 
@@ -42,9 +41,9 @@ def _is_held(request: Request) -> bool:
 
 
 def _empty_answer(request: Request, sent_headers: Any) -> bytes:
-    is_azure = azure.HEADER in sent_headers
-    status = azure.status_for(request, sent_headers) if is_azure else 200
-    headers = {"Content-Length": "0", "Connection": "close"} | (azure.ANSWER_HEADERS if is_azure else {})
+    is_azure = azure_answers.HEADER in sent_headers
+    status = azure_answers.status_for(request, sent_headers) if is_azure else 200
+    headers = {"Content-Length": "0", "Connection": "close"} | (azure_answers.ANSWER_HEADERS if is_azure else {})
     return "\r\n".join((f"HTTP/1.1 {status} OK", *map(": ".join, headers.items()), "", "")).encode()
 
 

@@ -4,27 +4,30 @@ import argparse
 import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 from autobs.core.arguments import Setting, is_name
 from autobs.core.units import parse_number
+from autobs.probe.parsers.nested import leaves
 from autobs.probe.patching import Hook, around, when_imported
-from autobs.probe.rank.reporter import Reporter
+from autobs.probe.reporter import Reporter
+from autobs.probe.watching.watcher import Watcher
 
 SEE_SETTINGS = "see the script's settings"
 
 
-def watch(reporter: Reporter) -> None:
+def watch(reporter: Reporter, watcher: Watcher) -> None:
+    """argparse and click hand out watched numbers, since their values often go straight into local variables."""
+    _watch_argparse(reporter, watcher)
     for module, install in (
-        ("argparse", _watch_argparse),
-        ("jsonargparse", _watch_jsonargparse),
-        ("click.core", _watch_click),
-        ("typer._click.core", _watch_click),
-        ("hydra._internal.hydra", _watch_hydra),
+        ("jsonargparse", functools.partial(_watch_jsonargparse, reporter)),
+        ("click.core", functools.partial(_watch_click, reporter, watcher)),
+        ("typer._click.core", functools.partial(_watch_click, reporter, watcher)),
+        ("hydra._internal.hydra", functools.partial(_watch_hydra, reporter)),
     ):
-        when_imported(module, functools.partial(install, reporter))
+        when_imported(module, install)
 
 
 def is_command_line(args: Iterable[str] | None) -> bool:
@@ -32,7 +35,7 @@ def is_command_line(args: Iterable[str] | None) -> bool:
     return args is None or all(word in sys.argv for word in args)
 
 
-def _add_options(reporter: Reporter, names: Iterable[str]) -> None:
+def add_options(reporter: Reporter, names: Iterable[str]) -> None:
     reporter.update(options=tuple(dict.fromkeys((*reporter.report.options, *names))))
 
 
@@ -65,15 +68,18 @@ def setting_for(
         yield Setting(names[0], max(value), tuple(names[1:]), before, label, items=tuple(value), list_style=list_style)
 
 
-def _watch_argparse(reporter: Reporter, _: ModuleType) -> None:
+def _watch_argparse(reporter: Reporter, watcher: Watcher) -> None:
     @around(argparse.ArgumentParser, "parse_known_args")
     def _parse(parse: Hook, parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
         args = None if args is None else list(args)
         if not is_command_line(args):
             return parse(parser, args, namespace)
-        _add_options(reporter, parser._option_string_actions)
+        add_options(reporter, parser._option_string_actions)
         namespace, rest = parse(parser, args, namespace)
         add_settings(reporter, _argparse_settings(parser, sys.argv[1:] if args is None else args, namespace), args)
+        if type(namespace) is argparse.Namespace:
+            vars(namespace).update({name: watcher.watched(value, name) for name, value in vars(namespace).items()})
+        watcher.parsed()
         return namespace, rest
 
 
@@ -106,7 +112,7 @@ def _watch_jsonargparse(reporter: Reporter, module: ModuleType) -> None:
     def _(parse: Hook, parser: Any, args: Any = None, *more: Any, **options: Any) -> Any:
         if not is_command_line(args):
             return parse(parser, args, *more, **options)
-        _add_options(reporter, parser._option_string_actions)
+        add_options(reporter, parser._option_string_actions)
         values = parse(parser, args, *more, **options)
         if not getattr(parser, "parent_parser", None):  # A subcommand's values are not yet complete.
             add_settings(reporter, _jsonargparse_settings(parser, values), args)
@@ -119,24 +125,26 @@ def _jsonargparse_settings(parser: Any, values: Any) -> Iterator[Setting]:
         yield from _jsonargparse_settings(commands.choices[chosen], values[chosen])
         return
     linked = {action.target[0] for action in parser._actions if type(action).__name__ == "ActionLink"}
-    for key, value in _flatten(values.as_dict()):
+    for key, value in leaves(values.as_dict()):
         if key not in linked:
             spellings = dict.fromkeys((key, key.replace(".init_args.", ".")))
             yield from setting_for([f"--{spelling}" for spelling in spellings], value)
 
 
-def _watch_click(reporter: Reporter, click: ModuleType) -> None:
+def _watch_click(reporter: Reporter, watcher: Watcher, click: ModuleType) -> None:
     @around(click.Command, "parse_args", needed_to=SEE_SETTINGS)
     def _(parse: Hook, command: Any, context: Any, args: list[str]) -> Any:
         if not is_command_line(args):
             return parse(command, context, args)
         options = [parameter for parameter in command.params if parameter.opts[0].startswith("-")]
-        _add_options(reporter, (name for option in options for name in option.opts))
+        add_options(reporter, (name for option in options for name in option.opts))
         typed, stop = tuple(args), "--" if "--" in args else None  # Parsing empties the list.
         rest = parse(command, context, args)
         for option in options:
             value = context.params.get(option.name)
             add_settings(reporter, setting_for(option.opts, value, option.name, rest[0] if rest else stop, ""), typed)
+        context.params.update({name: watcher.watched(value, name) for name, value in context.params.items()})
+        watcher.parsed()
         return rest
 
 
@@ -151,14 +159,6 @@ def _watch_hydra(reporter: Reporter, module: ModuleType) -> None:
             last = next((word for word in following if word.startswith("-")), None)
             # Interpolations stay unresolved, so only the key that they refer to becomes a setting.
             values = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
-            pairs = [(key, value) for key, value in _flatten(values) if not key.startswith("hydra.")]
+            pairs = [(key, value) for key, value in leaves(values) if not key.startswith("hydra.")]
             add_settings(reporter, (s for key, value in pairs for s in setting_for([key], value, before=last)))
         return config
-
-
-def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -4,22 +4,18 @@ They differ only in where the record can be seen and in how an override is typed
 """
 
 import argparse
-import contextlib
 import dataclasses
 import functools
 import inspect
-import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from autobs.core.arguments import Setting
-from autobs.probe.parsers.flags import SEE_SETTINGS, add_settings, is_command_line, setting_for
+from autobs.probe.parsers.flags import SEE_SETTINGS, add_options, add_settings, is_command_line, setting_for
+from autobs.probe.parsers.nested import leaves
 from autobs.probe.patching import Hook, around, when_imported
-from autobs.probe.rank.reporter import Reporter
-
-_DEEPEST = 8
-_CLOSED = frozenset({"Suppress", "Fixed"})  # The marks in tyro.conf that keep a field off the command line.
+from autobs.probe.reporter import Reporter
 
 
 def watch(reporter: Reporter) -> None:
@@ -35,35 +31,6 @@ def watch(reporter: Reporter) -> None:
         ("mmengine.config.config", records.watch_mmengine),
     ):
         when_imported(module, install)
-
-
-def leaves(record: Any, path: str = "", depth: int = 0, by_index: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each value in nested dataclasses and mappings, with its dotted path. `by_index` also enters lists of them."""
-    if by_index and isinstance(record, list | tuple) and any(map(_is_a_record, record)):
-        record = dict(enumerate(record))
-    elif dataclasses.is_dataclass(record) and not isinstance(record, type):
-        record = {name: getattr(record, name, None) for name in _open_fields(type(record))}
-    elif hasattr(type(record), "to_dict") and not isinstance(record, Mapping) and "Config" in type(record).__name__:
-        record = record.to_dict()
-    if not isinstance(record, Mapping):
-        yield path, record
-    elif depth < _DEEPEST:
-        for key, value in record.items():
-            yield from leaves(value, f"{path}.{key}" if path else str(key), depth + 1, by_index)
-
-
-def _open_fields(kind: Any) -> list[str]:
-    """A dataclass's fields that take an argument. A parser would refuse the whole line for any other."""
-    hints = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
-    with contextlib.suppress(Exception):  # An annotation in quotes may name what was never imported.
-        resolved = typing.get_type_hints(kind, include_extras=True)
-        hints = {name: resolved[name] for name in hints}
-    marks = {name: map(repr, getattr(hint, "__metadata__", ())) for name, hint in hints.items()}
-    return [name for name in hints if _CLOSED.isdisjoint(marks[name])]
-
-
-def _is_a_record(value: Any) -> bool:
-    return isinstance(value, Mapping) or dataclasses.is_dataclass(value)
 
 
 class _Records:
@@ -84,6 +51,7 @@ class _Records:
         found: list[Setting] = []
         values = dict(leaves(record, by_index=by_index))
         self._reporter.update(switches=tuple(prefix + key for key, each in values.items() if type(each) in (bool, str)))
+        add_options(self._reporter, (prefix + key for key in values if prefix))
         for path, value in values.items():
             spellings = dict.fromkeys((prefix + path, prefix + path.replace("_", "-")) if prefix else (path,))
             found += setting_for(list(spellings), value, list_style=list_style)
@@ -136,6 +104,7 @@ class _Records:
                 for name in values
                 if not values.find_module_defining_flag(name, "").startswith("absl.")
             }
+            add_options(self._reporter, (f"--{name}" for name in own))
             for path, value in leaves(own):
                 add_settings(self._reporter, setting_for([f"--{path}"], value, list_style=""))
             return rest

@@ -6,9 +6,8 @@ from typing import Any
 
 from autobs.core.oom import Cause
 from autobs.core.protocol import Failure
-from autobs.probe import command, sandbox
 from autobs.probe.patching import when_imported
-from autobs.probe.rank.reporter import Reporter
+from autobs.probe.reporter import Reporter
 
 _VARIABLE = "_AUTOBS_RANK"
 _TRAINS_IN_CHILD = Failure(
@@ -25,13 +24,8 @@ def prepare(folder: str, rank: int) -> None:
 
 
 def enter() -> None:
-    """Set up a new interpreter that a rank has started. Our `sitecustomize` calls this."""
-    sandbox.rejoin()
-    if command.VARIABLE in os.environ:
-        from autobs.probe.command.attach import attach
-
-        attach()
-    elif _VARIABLE in os.environ:
+    """Set up a new interpreter that a rank has started."""
+    if _VARIABLE in os.environ:
         when_imported("torch.optim.optimizer", _refuse_training)
 
 

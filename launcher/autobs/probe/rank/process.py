@@ -8,16 +8,16 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from autobs.core import variables
 from autobs.core.oom import is_out_of_memory
 from autobs.core.protocol import STACK_SIGNAL, Program, Request, output_file, stack_file
-from autobs.probe import environment, parsers, sandbox
+from autobs.probe import parsers
+from autobs.probe.inputs import Inputs
 from autobs.probe.memory.host_meter import HostMeter
 from autobs.probe.patching import when_imported
 from autobs.probe.rank import children, numa, run_script, torch_rendezvous
-from autobs.probe.rank.reporter import Reporter
-from autobs.probe.rank.sources import Sources
-from autobs.probe.rank.tracebacks import failure_of
+from autobs.probe.reporter import Reporter
+from autobs.probe.tracebacks import failure_of
+from autobs.probe.watching.watcher import Watcher
 
 if TYPE_CHECKING:
     from autobs.probe.training.observer import TrainingObserver
@@ -28,7 +28,10 @@ class Probe:
 
     def __init__(self, reporter: Reporter, request: Request, file_bytes: int = 0) -> None:
         self._observer: TrainingObserver | None = None
-        sources = Sources(os.path.dirname(request.folder))
+        inputs, watcher = (
+            Inputs(reporter, os.path.dirname(request.folder)),
+            Watcher(reporter, request.config.watches_settings),
+        )
 
         def watch_torch(_: object) -> None:
             from autobs.probe.training.hooks import Hooks
@@ -37,12 +40,11 @@ class Probe:
             if os.getpid() == process:  # A fork of a command's process has a probe of its own.
                 reporter.update(imports_torch=True)
                 host = HostMeter(request.limits, file_bytes)
-                self._observer = TrainingObserver(reporter, request, host, sandbox.close_kept_paths, sources)
+                self._observer = TrainingObserver(reporter, request, host, inputs, watcher)
                 Hooks(self._observer)
 
         process = os.getpid()
-        _watch_variables(reporter)
-        parsers.watch(reporter)
+        parsers.watch(reporter, watcher)
         when_imported("torch", watch_torch)
 
     def fail(self, error: BaseException) -> None:
@@ -125,13 +127,3 @@ def _watch_stdin(reporter: Reporter) -> None:
             return 0
 
     sys.stdin = io.TextIOWrapper(io.BufferedReader(Empty()))
-
-
-def _watch_variables(reporter: Reporter) -> None:
-    """Report which of our variables the script reads."""
-
-    def on_read(name: str) -> None:
-        if name in variables.ALL and name not in reporter.report.variables_read:
-            reporter.update(variables_read=(*reporter.report.variables_read, name))
-
-    environment.on_read(on_read)

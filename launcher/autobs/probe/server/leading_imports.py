@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from autobs.core.protocol import Program
-from autobs.probe.server.libraries import is_library
+from autobs.probe.libraries import is_library
 
 # Code that matches this may change what a later import does, so nothing after it is preloaded. Nor after any call.
 _PREPARES = r"environ|sys\.(path|modules|meta_path)"

@@ -15,9 +15,9 @@ import psutil
 
 from autobs.core import leftovers
 from autobs.core.protocol import Program
-from autobs.probe import environment
+from autobs.probe import environment, libraries
 from autobs.probe.memory.host_meter import LibraryPages
-from autobs.probe.server import fork_safety, libraries
+from autobs.probe.server import fork_safety
 from autobs.probe.server.leading_imports import Import, leading_imports
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"

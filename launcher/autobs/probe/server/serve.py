@@ -14,7 +14,7 @@ from autobs.core.records import load
 from autobs.probe import sandbox
 from autobs.probe.command import parent
 from autobs.probe.rank import process, run_script
-from autobs.probe.rank.reporter import Reporter
+from autobs.probe.reporter import Reporter
 from autobs.probe.sandbox import Sandbox
 from autobs.probe.server import gpus
 from autobs.probe.server.preload import Preloader

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from autobs.probe.patching import Hook, around, when_imported
-from autobs.probe.rank.reporter import Reporter
+from autobs.probe.reporter import Reporter
 from autobs.probe.training.param_groups import as_float
 
 Shapes = frozenset[tuple[int, ...]]

@@ -1,7 +1,9 @@
 """The hooks in torch through which a trial sees what the script is doing."""
 
+import contextlib
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from autobs.core.oom import is_out_of_memory
 from autobs.probe import environment
 from autobs.probe.patching import Hook, around
 from autobs.probe.training.observer import TrainingObserver
@@ -31,9 +34,26 @@ class Hooks:
         self._watch_optimizers()
         self._watch_graphs()
         self._watch_ddp()
+        self._watch_gpu_errors()
 
     def _is_capturing(self) -> bool:
         return self._training.meter.gpus.is_capturing()
+
+    @contextlib.contextmanager
+    def _seeing_errors(self) -> Iterator[None]:
+        """A script may catch an out-of-memory error and skip the batch."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                self._training.meter.fail(error)
+            raise
+
+    def _watch_gpu_errors(self) -> None:
+        @around(torch.cuda.OutOfMemoryError, "__init__")
+        def _(create: Hook, error: BaseException, *args: Any) -> None:
+            create(error, *args)
+            self._training.meter.fail(error)
 
     def _watch_forward(self) -> None:
         module_class: Any = torch.nn.Module
@@ -47,10 +67,12 @@ class Hooks:
             if not self._is_capturing():
                 self._training.forward(module, (args, kwargs))
             module_class.__call__ = original  # Inner modules pay nothing, and compilers see torch's own code.
+            self._training.watcher.is_in_model = True
             try:
-                return original(module, *args, **kwargs)
+                with self._seeing_errors():
+                    return original(module, *args, **kwargs)
             finally:
-                module_class.__call__ = __call__
+                module_class.__call__, self._training.watcher.is_in_model = __call__, False
 
         module_class.__call__ = __call__
 
@@ -74,7 +96,8 @@ class Hooks:
                 self._training.backward_begins(is_a_batch)
             self._in_backward += 1
             try:
-                result = differentiate(*args, **kwargs)
+                with self._seeing_errors():
+                    result = differentiate(*args, **kwargs)
             finally:
                 self._in_backward -= 1
             if counts and not is_captured:

@@ -23,9 +23,9 @@ if sys.version_info >= (3, 11):  # noqa: UP036  # The kernel still holds an olde
         _load("autobs", _ours)  # type: ignore[no-untyped-call]
         if not importlib.util.find_spec("psutil"):
             _load("psutil", _psutil)  # type: ignore[no-untyped-call]
-        from autobs.probe.rank import children
+        from autobs.probe import new_python
 
-        children.enter()
+        new_python.enter()
 
 # This file hides the system's own.
 _spec = importlib.machinery.PathFinder.find_spec("sitecustomize")

@@ -1,0 +1,44 @@
+"""Whether the steps differ in what they need, as they do with a random resolution, and the largest may be unseen."""
+
+from collections.abc import Sequence
+
+from autobs.core.protocol import Phase, Step
+
+_TOLERANCE = 0.02
+_CHANGES_FOR_CERTAINTY = 100  # After these, the largest of 20 equally likely shapes is missed in 1 run of 170.
+_STEPS_FOR_A_CHANGE = 64
+
+
+def differ(one: float, other: float) -> bool:
+    return abs(one - other) > _TOLERANCE * max(one, other)
+
+
+def varying_input(steps: Sequence[Step]) -> int:
+    """The most elements in the model's inputs, or 0 if they are the same in all steps."""
+    inputs = [step.inputs for step in _comparable(steps)]
+    return max(inputs) if inputs and differ(min(inputs), max(inputs)) else 0
+
+
+def may_grow(steps: Sequence[Step], largest_input: int = 0) -> bool:
+    """`largest_input` is what another trial has shown the inputs to reach."""
+    inputs = [step.inputs for step in _comparable(steps)]
+    if largest_input:
+        return max(inputs, default=0) < largest_input * (1 - _TOLERANCE)
+    return _may_grow(inputs) or _may_grow([step.allocated_bytes for step in _comparable(steps)])
+
+
+def _comparable(steps: Sequence[Step]) -> list[Step]:
+    """The first steps, and one with a short batch, differ from the rest in any script."""
+    return [step for step in steps if step.phase in (Phase.WATCH, Phase.SHAPES) and not step.closes_epoch]
+
+
+def _may_grow(values: Sequence[int]) -> bool:
+    # `level` is the value at the last change, so that slow growth adds up to one.
+    level = largest = values[0] if values else 0
+    changes = unchanged = 0
+    for value in values:
+        unchanged += 1
+        if differ(level, value):
+            level, changes, unchanged = value, 0 if value > largest else changes + 1, 0
+        largest = max(largest, value)
+    return unchanged < min(len(values), _STEPS_FOR_A_CHANGE) and changes < _CHANGES_FOR_CERTAINTY

@@ -1,0 +1,49 @@
+"""What the names of settings suggest. A name only orders the candidates; trials decide.
+
+The patterns match a name's lower-case words, joined by spaces.
+"""
+
+import re
+from collections.abc import Iterable
+
+from autobs.core.arguments import words
+
+BATCH = r"batch(?!es| ?norm)|\b(bs|bsz|mbs)\b|^b$"
+EVALUATION = r"\b(eval\w*|val|valid\w*|test\w*|dev|predict\w*|infer\w*|vb)\b"
+GLOBAL = r"\b(global|total|effective)"
+NOT_A_BATCH = r"\b(workers?|threads?|n?procs?|processes|n?gpus?|devices|nodes|world|rank|seed|port)\b"
+ACCUMULATION = r"accum(?!.*eval)|\bgrad acc\b|\bacc (steps|iters?)\b|\bupdate freq\b|\bgas\b"
+
+LR = r"\bb?lr\d?\b|learning ?rate"
+MAIN_LR = r"(^|\b(optim\w*|model|train\w*|solver|args) )((base|max|peak|init\w*) )?(b?lr|learning ?rate)( base)?$"
+NOT_AN_LR = (
+    r"\b(min\w*|final|end|warm\w*|\w*decay|wd|gamma|factor|mult?\w*|scale|ratio|noise|power|drop\w*"
+    r"|momentum|eps\w*|betas?\d?|clip\w*|norm|smooth\w*|temp\w*"
+    r"|epochs?|steps|patience|lr step|milestones?|cycle)\b"
+)
+
+STEPS = r"\b(n?steps?|n?iters?|n?iterations?|updates?|batches)\b"
+BUDGET = r"(^|\b(max|total|train\w*) )(num |n )?(steps|iters?|iterations|updates?)$"
+END = rf"^(?!.*\b(lr|sched\w*|warm\w*|decay)\b).*({BUDGET}|\b(num|n) (steps|iter\w*|updates)$|\bstop (at|after)\b)"
+LOGGING = r"\b(log\w*|print\w*|progress)\b"
+SHAPE = r"\b(size|dims?|width|depth|hidden|layers?|heads?|embd|channels|features|len|length|classes|bs)\b"
+EPOCHS = r"\bn?epochs?$"
+NOT_THE_EPOCHS = (
+    r"\b(warm\w*|decay|cool\w*|patience|start\w*|eval\w*|val\w*|save|check\w*|\w*freeze"
+    r"|every|per|min|log|resume|last)\b"
+)
+WARM_UP = r"warm ?up|burn ?in"
+DECAY = r"decay|milestone|cool ?down|warm ?down|anneal|\bt (max|0)\b|step size|\blr (steps?|drop)|\bsched\w* steps"
+SAVE = r"\b(sav\w+|checkpoint\w*|ckpt|snapshot)\b"
+AVERAGE_STEPS = r"\bema steps\b"
+INTERVAL = r"\b(interval|every|freq\w*|period)\b"
+COUNT = rf"\b(n?steps?|n?iters?|n?iterations?|updates?|n?epochs?|check batch)\b|{INTERVAL}"
+AVERAGE = r"\b(ema|polyak)( (decay|momentum|beta|rate|alpha))?$"
+FLOOR = r"\b(min\w*|final|end|warm ?up( init)?) (lr|learning rate)\b|\b(lr|learning rate) (min|final|end)\b|\beta min\b"
+RECOMPUTES = r"(?<!no )\b((grad\w*|act\w*) (checkpoint\w*|ckpt)|checkpoint act\w+|recomput\w+( act\w+)?|remat\w*)$"
+PRECISION = r"(?<!no )(?<!matmul )\b(amp|autocast|bf16|bfloat16|fp16|half|precision|dtype)$"
+RATIO = r"\b(ratio|factor|frac\w*|scale|mult\w*|rate$)(?<!learning rate)"
+
+
+def suggest(pattern: str, names: Iterable[str]) -> bool:
+    return any(re.search(pattern, words(name)) for name in names)

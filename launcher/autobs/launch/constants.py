@@ -1,0 +1,88 @@
+"""Finds where a batch size that no setting changes is written, to show the user the edit that frees it."""
+
+import ast
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from autobs.core import names
+from autobs.core.arguments import words
+from autobs.core.errors import LaunchError
+from autobs.launch.configs import files
+from autobs.launch.job import Job
+from autobs.launch.system.files import read_text
+from autobs.planning.knobs.batch_size import SizeNotSet
+
+_MOST_PLACES = 3
+
+
+def explained(error: SizeNotSet, job: Job) -> LaunchError:
+    """`error`, with only such hints as can work for this script."""
+    texts = {}
+    for path in error.sources:
+        with contextlib.suppress(ValueError):
+            texts[path] = read_text(Path(path))
+    named = {os.path.abspath(path) for path in files.named_in(job.args)}
+    hints = [*files.read_all(job.args).problems, *error.hint.splitlines()]
+    for setting in files.read_all([path for path in texts if path not in named]).settings:
+        if setting.value == error.size and _is_a_size(setting.name):
+            hints.append(
+                f"{setting.name} in {os.path.relpath(setting.file)} has that value; if the script takes this file's "
+                "path as an argument, name it on the command line"
+            )
+    module, call = job.backend.size_reader(error.size)
+    places = [
+        (path, node) for path, text in texts.items() if path.endswith(".py") for node in _constants(text, error.size)
+    ]
+    for path, node in places[:_MOST_PLACES]:
+        line = texts[path].split("\n")[node.lineno - 1].encode()
+        edited = (line[: node.col_offset] + call.encode() + line[node.end_col_offset :]).decode().strip()
+        hints.append(f"change {os.path.relpath(path)}, line {node.lineno}, to:  {_with_import(edited, module)}")
+    if not places:
+        hints.append(f"in the script, import {module} and take the size from {call}")
+    if any("sys.argv" in text for text in texts.values()):
+        hints.append("if the script reads it from sys.argv by itself, type it, or name it with --batch-arg NAME")
+    return LaunchError(str(error), "\n".join(hints))
+
+
+def _with_import(line: str, module: str) -> str:
+    """Only a whole simple statement can follow a semicolon."""
+    with contextlib.suppress(SyntaxError):
+        if not line.endswith(",") and isinstance(ast.parse(line).body[0], ast.Assign | ast.AnnAssign | ast.Expr):
+            return f"import {module}; {line}"
+    return f"{line}  # and import {module}"
+
+
+def _is_a_size(name: str) -> bool:
+    return bool(re.search(names.BATCH, words(name)) and not re.search(names.EVALUATION, words(name)))
+
+
+def _constants(text: str, size: int) -> Iterator[ast.Constant]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(text)):
+            for name, value in _named_values(node):
+                if (
+                    isinstance(value, ast.Constant)
+                    and type(value.value) is int
+                    and value.value == size
+                    and _is_a_size(name)
+                ):
+                    yield value
+
+
+def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            yield from zip(map(ast.unparse, targets), values, strict=False)
+        case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target):
+            yield ast.unparse(target), node.value
+        case ast.keyword(arg=str(name)):
+            yield name, node.value
+        case ast.Dict():
+            yield from ((ast.unparse(key), value) for key, value in zip(node.keys, node.values, strict=True) if key)
+        case ast.arguments():
+            yield from zip((each.arg for each in reversed(node.args)), reversed(node.defaults), strict=False)
+        case ast.Call(args=[_, size, *_]) if ast.unparse(node.func).endswith("DataLoader"):
+            yield "batch_size", size

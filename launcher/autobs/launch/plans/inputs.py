@@ -1,0 +1,106 @@
+"""What a plan rests on: the script's files, its data, its variables and its arguments. One check tells what changed."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import autobs
+from autobs.core import variables
+from autobs.core.protocol import COPY_TAG
+from autobs.core.records import digest
+from autobs.core.units import KIB, MIB
+from autobs.launch.configs import files as configs
+from autobs.launch.job import Job
+from autobs.planning.plan import Decision, Plan
+from autobs.planning.trials.trial import Trial
+
+_LARGEST_SOURCE = 2 * MIB  # A larger file is data.
+_STAMPED_BYTES = 64 * KIB
+_MOST_SOURCES, _MOST_DATA = 2000, 200
+
+
+def added_to(decision: Decision, job: Job, trials: Sequence[Trial]) -> Decision:
+    named = [path for path in (job.script, *job.args) if path.endswith(".sh") or path == job.script]
+    named += configs.named_in(job.args)
+    paths = _relative([*named, *(path for trial in trials for path in trial.report.sources)])[:_MOST_SOURCES]
+    sources = {path: found for path in paths if (found := _digest(path))}
+    # A shell and a config's loader expand variables where no trial sees it.
+    texts = (Path(path).read_text(errors="replace") for path in named if _digest(path) and not path.endswith(".py"))
+    read = {name for text in texts for name in re.findall(r"(?:\$\{?|\benv:)([A-Za-z_]\w*)", text)}
+    read.update(variables.READ_NATIVELY, *(trial.report.environment_read for trial in trials))
+    private = replace(
+        decision.private,
+        data={path: stamp for path in data_of(trials) if path not in sources and (stamp := _stamp(path))},
+        variables={name: _value(name) for name in sorted(filter(variables.may_hold_a_setting, read))},
+        conditions=conditions(job),
+    )
+    return replace(
+        decision, sources=sources, private=private, is_command=job.backend.is_command, placement=job.placement
+    )
+
+
+def data_of(trials: Sequence[Trial]) -> list[str]:
+    """What they read and did not write, the nearest to the root first. A folder that got a file holds output."""
+    written = [Path(path) for trial in trials for path in trial.report.files_written]
+    output = {str(each) for path in written for each in (path, *path.parents)}
+    read = {path for trial in trials for path in trial.report.files_read if COPY_TAG not in path} - output
+    return sorted(filter(os.path.exists, _relative(read)), key=lambda path: path.count("/"))[:_MOST_DATA]
+
+
+def conditions(job: Job) -> str:
+    options = replace(job.options, dry_run=False, json=False, explain=False, plan=None, report=None)
+    return digest(autobs.__version__, options)
+
+
+def changes(plan: Plan, stored_at: Path, job: Job) -> list[str]:
+    """The files, variables and words that differ from those of the plan."""
+    then, now = plan.script_and_args, (job.script, *job.script_args(plan.candidate))
+    if plan.sources:
+        found = [path for path, old in plan.sources.items() if _digest(path) != old]
+    else:  # The first release stored no digests, so the times of the files that the command names have to do.
+        named = (word.rpartition("=")[2] for word in now)
+        found = [path for path in named if _digest(path) and is_newer(path, stored_at)]
+    found += (path for path, old in plan.private.data.items() if _stamp(path) != old)
+    found += (name for name, old in plan.private.variables.items() if _value(name) != old)
+    if plan.placement != job.placement:
+        found.append("the number of devices")
+    words = [(os.path.basename(each[0]), job.backend.telling_words(each[1:])) for each in (then or now, now)]
+    return found if words[0] == words[1] else [*found, "the command"]
+
+
+def is_newer(path: str, than: Path) -> bool:
+    try:
+        return os.stat(path).st_mtime_ns > than.stat().st_mtime_ns
+    except OSError:
+        return False
+
+
+def _relative(paths: Iterable[str]) -> list[str]:
+    """Paths inside the working folder become relative, so that a plan can move with its project."""
+    return sorted({os.path.abspath(path).removeprefix(os.getcwd() + os.sep) for path in paths})
+
+
+def _value(name: str) -> str:
+    return digest(os.environ[name])[:8] if name in os.environ else ""
+
+
+def _digest(path: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SOURCE:
+            return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+    return None
+
+
+def _stamp(path: str) -> str | None:
+    """It holds no time, so that a copy of the data on another cluster is the same data."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isdir(path):
+            return f"{len(os.listdir(path))} entries"
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return _digest(path) or digest(os.path.getsize(path), file.read(_STAMPED_BYTES))
+    return None

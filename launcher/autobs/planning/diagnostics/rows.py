@@ -1,0 +1,63 @@
+"""A trial as the user sees it."""
+
+from dataclasses import replace
+
+from autobs.core.protocol import Stage
+from autobs.core.speed import samples_per_second
+from autobs.planning.candidate import Role
+from autobs.planning.knobs.evidence import listing
+from autobs.planning.plan import Outcome, TrialRow
+from autobs.planning.script.facts import Script
+from autobs.planning.script.objections import objection, size_to_compare
+from autobs.planning.search.outcomes import refusal
+from autobs.planning.trials.trial import Trial, Verdict
+
+_OUTCOMES = {Verdict.FITS: Outcome.FITS, Verdict.TOO_LARGE: Outcome.OOM, Verdict.TIMEOUT: Outcome.TIMEOUT}
+
+
+def warnings(trial: Trial, script: Script | None) -> tuple[str, ...]:
+    """A failure that rules its size out, or may yet do so, says nothing about the run that is launched."""
+    size = script and script.batch.asked(trial)
+    if script and size and (objection(script, size, trial) or size_to_compare(script, size, trial)):
+        return replace(trial, report=replace(trial.report, failure=None), stalled=False).warnings
+    return trial.warnings
+
+
+def of_trial(trial: Trial, script: Script | None) -> TrialRow:
+    """`script` is None while nothing is known about the script."""
+    report, size = trial.report, _size_of(trial, script)
+    outcome, detail = _OUTCOMES.get(trial.verdict, Outcome.ERROR), trial.failure.summary
+    if script and trial.verdict is Verdict.AMBIGUOUS and _has_smaller_pass(script, size):
+        outcome = Outcome.OOM
+    if script and trial.fits:
+        asked = script.batch.asked(trial)
+        if asked is None:
+            detail = _experiment(trial)
+        elif limit := refusal(script, asked, trial):
+            detail = f"limited by {limit}"
+            outcome = Outcome.TIMEOUT if trial.stalled else Outcome.ERROR if trial.late_failure else outcome
+    speed = None
+    if trial.step_seconds and size:
+        speed = round(samples_per_second(size * (trial.accumulation.batches or 1) * trial.ranks, trial.step_seconds), 2)
+    peak, budget = (report.memory.peak_bytes, report.memory.budget_bytes) if report.memory else (0, 0)
+    evaluated_at = report.eval_batch_size if trial.maybe_too_large and report.stage is Stage.EVALUATING else None
+    return TrialRow(size, outcome, peak, round(trial.seconds, 3), budget, speed, trial.ranks, detail, evaluated_at)
+
+
+def _size_of(trial: Trial, script: Script | None) -> int:
+    """The size that it really trained with, if it came far enough to show that."""
+    if script:
+        return script.batch.observed(trial) or script.batch.given(trial)
+    if trial.report.loader:
+        return trial.report.loader.batch_size
+    return trial.candidate.batch_size if trial.candidate else 0
+
+
+def _experiment(trial: Trial) -> str:
+    role = trial.tests or Role.BATCH
+    edits = trial.candidate.edits_of(role) if trial.candidate else ()
+    return f"it tested {listing(edit.setting for edit in edits if edit.is_a_change) or 'the variable'}"
+
+
+def _has_smaller_pass(script: Script, size: int) -> bool:
+    return any(each < size and trial.fits and not refusal(script, each, trial) for each, trial in script.tried)

@@ -1,0 +1,105 @@
+"""The goals: what a launch searches for. A new goal is one record in `GOALS`, and `--goal` then offers it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from autobs.core import speed
+from autobs.core.protocol import ClimbConfig
+from autobs.core.readers import LARGEST_BATCH
+from autobs.planning.diagnostics import failures
+from autobs.planning.goals import balanced, choosing, questions, same_paths
+from autobs.planning.goals.choosing import Choice
+from autobs.planning.options import Options
+from autobs.planning.plan import Decision
+from autobs.planning.reasons import Reason
+from autobs.planning.script.facts import Script
+from autobs.planning.search.space import Bound, Space
+from autobs.planning.search.steps import Done, Try
+
+_MOST_TRIALS = 100
+_MOST_TIMED_SIZES = 12
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How to choose among the sizes. The questions that have to be answered on the way are the same for all."""
+
+    choose: Callable[[Space], Choice]
+    climb: ClimbConfig | None = None  # How far the first trial tries larger batches.
+    keeps_global_batch: bool = False
+    takes_global_batch_size: bool = True  # Whether --global-batch-size goes with it.
+    balances: bool = False  # Whether a larger size first lowers the accumulation, and the schedule always moves.
+    needs_timing: bool = False  # Whether its trials time some steps.
+    searches: bool = True  # If not, its run has begun or its size is given, so the script's own size is no answer.
+
+    def next(self, script: Script) -> Try | Done:
+        """It is called after each trial, until it returns `Done`."""
+        options, trials = script.evidence.options, script.evidence.trials
+        may_keep = self.searches and not options.global_batch_size
+        if same_paths.explains_a_failure(trials):
+            return same_paths.without_a_copy(Space(script), None, may_keep)
+        choice = self.choose(Space(script))
+        most_trials = self.searches and options.max_trials
+        if len(trials) < (most_trials or _MOST_TRIALS) and (step := questions.next_trial(choice)):
+            return step
+        if choice.best is None:
+            raise failures.nothing_fits(choice.space)
+        numbers = choice.space.candidate(choice.best)
+        failures.check_numbers(choice.space, numbers)
+        if same_paths.objection(script, numbers):
+            return same_paths.without_a_copy(choice.space, numbers, may_keep)
+        return Done(choice.space, numbers, choosing.limit_of(choice, choice.best))
+
+
+def _fit(space: Space) -> Choice:
+    size = max(space.script.batch.default, space.task.options.least_bound)
+    return choosing.largest(space.within(Bound(size, Reason.DEFAULT_SIZE())))
+
+
+def _fastest(space: Space) -> Choice:
+    shares = [
+        Bound(max(int(size * speed.EPOCH_SHARE), 1), Reason.DATASET_SHARE()) for size in [space.epoch_size] if size
+    ]
+    return choosing.fastest(space.within(*shares))
+
+
+def _retry(earlier: Decision, space: Space) -> Choice:
+    return choosing.largest(
+        space.within(Bound(earlier.batch_size // 2, Reason.DEATH(earlier.batch_size), is_firm=True))
+    )
+
+
+GOALS = {
+    "balanced": Goal(
+        balanced.choose, ClimbConfig(sizes=2), takes_global_batch_size=False, needs_timing=True, balances=True
+    ),
+    "largest": Goal(choosing.largest, ClimbConfig()),
+    "fit": Goal(_fit, takes_global_batch_size=False),
+    "fastest": Goal(
+        _fastest,
+        ClimbConfig(_MOST_TIMED_SIZES, epoch_share=speed.EPOCH_SHARE, is_timed=True),
+        takes_global_batch_size=False,
+        needs_timing=True,
+    ),
+    "same-global": Goal(choosing.largest, ClimbConfig(most_growth=1), keeps_global_batch=True),
+}
+
+
+def goal_for(options: Options, pinned_size: int | None = None, earlier: Decision | None = None) -> Goal:
+    """`earlier` is for a retry: the decision of the run that has to go on at a smaller size."""
+    # A user who gives the size or the global batch has chosen it, and gets no other change with it.
+    goal = GOALS[options.goal or ("largest" if pinned_size or options.global_batch_size else "balanced")]
+    if options.global_batch_size:
+        goal = replace(goal, keeps_global_batch=True, climb=ClimbConfig(largest=options.global_batch_size))
+    if goal.climb and options.max_batch_size:
+        largest = min(options.max_batch_size, goal.climb.largest or LARGEST_BATCH)
+        goal = replace(goal, climb=replace(goal.climb, largest=largest))
+    if options.max_trials == 1:  # The one trial has to be whole.
+        goal = replace(goal, climb=None)
+    if earlier:
+        return Goal(functools.partial(_retry, earlier), keeps_global_batch=goal.keeps_global_batch, searches=False)
+    if pinned_size:
+        choose = functools.partial(choosing.pinned, pinned_size)
+        return replace(goal, choose=choose, climb=None, needs_timing=False, searches=False)
+    return goal

@@ -1,0 +1,118 @@
+"""The ways to choose among the allowed sizes: the largest, the fastest, or the one that the user has pinned."""
+
+from dataclasses import dataclass, replace
+
+from autobs.core import speed, variables
+from autobs.core.errors import LaunchError, UsageError
+from autobs.core.protocol import Resource
+from autobs.core.search import largest_fit, next_size, predict, smallest_failure
+from autobs.planning.diagnostics.failures import script_failed
+from autobs.planning.reasons import Limit, Reason
+from autobs.planning.search import outcomes
+from autobs.planning.search.space import Bound, Space
+from autobs.planning.trials.trial import Verdict
+
+_NEAR_THE_LIMIT = 1.15  # A line through other sizes is seldom further off.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How far a goal has come with the sizes."""
+
+    space: Space
+    best: int | None  # The size to launch if no other is tried, or None if none has passed.
+    wanted: int | None = None  # The size to try next.
+    limit: Limit | None = None  # If the goal has a reason of its own to stop at `best`.
+
+
+def largest(space: Space) -> Choice:
+    _check_some_size_is_allowed(space)
+    best, wanted = largest_fit(space.results, space.sizes), next_size(space.results, space.sizes, space.climbed)
+    # Among few sizes, a prediction alone may not rule out the next one if that is near.
+    above = space.sizes.above(best or 0) if space.only and not wanted else None
+    if (
+        above
+        and space.measured
+        and above < min(smallest_failure(space.results), predict(space.measured, 0)[0] * _NEAR_THE_LIMIT)
+    ):
+        wanted = above
+    return Choice(space, best, wanted)
+
+
+def fastest(space: Space) -> Choice:
+    """The climb has timed the doublings of the default. If it could not, the script keeps its size."""
+    default, options = space.script.batch.default, space.task.options
+    sizes = replace(space.sizes, high=int(min(space.sizes.high, smallest_failure(space.results) - 1)))
+    # A climb that ran out of memory has timed each size only once.
+    timings = space.script.evidence.first.climb.timings or [rung for rung in space.climbed if rung.fits]
+    estimates = speed.estimates(timings if space.climbed else (), sizes, default)
+    if not estimates:
+        is_full = not space.measured or predict(space.measured)[0] < 2 * default
+        limit = Reason.MEMORY() if space.measured and is_full else Reason.UNTIMED()
+        return largest(space.within(Bound(max(default, options.least_bound), limit)))
+    choice = speed.smallest_near_best(estimates).size
+    if not any(each.size == choice and each.fits for each in space.results):
+        return Choice(space, largest_fit(space.results, space.sizes), choice)
+    if choice < estimates[-1].size:
+        return Choice(space, choice, limit=Reason.SPEED())
+    return Choice(space, choice, limit=space.tightest.limit if 2 * choice > space.sizes.high else None)
+
+
+def pinned(size: int, space: Space) -> Choice:
+    """The user has chosen the size, so the trials only find out how to set it and the learning rate."""
+    for trial in (trial for asked, trial in space.script.tried if asked == size):
+        if trial.is_rejected:
+            raise script_failed(trial)
+        if space.script.batch.observed(trial) not in (size, None):
+            message = f"the script did not train with the pinned size {size}"
+            raise LaunchError(message, "name its setting with --batch-arg NAME")
+    accumulation = space.script.accumulation
+    if space.task.keeps_global_batch and not (space.keeps_total(size) or accumulation.may_be_derived):
+        naming = "" if accumulation.is_adjustable else ", and name its accumulation with --accum-arg NAME"
+        raise UsageError(
+            f"the pinned size {size} cannot keep {space.total} samples on each device in an optimizer step",
+            f"pin a size that divides that number{naming}",
+        )
+    return Choice(replace(space, only=(size,)), size, limit=Reason.PINNED())
+
+
+def limit_of(choice: Choice, size: int) -> Limit:
+    """What keeps the answer from being larger."""
+    space, script = choice.space, choice.space.script
+    if choice.wanted or choice.limit:
+        return choice.limit or Reason.OPTION("--max-trials")
+    # Sizes below the bound may be missing only because the script refused them.
+    if space.sizes.above(size) is None and not any(size < each <= space.sizes.high for each in space.sizes.excluded):
+        is_off = size != space.full_size and not (space.only and size % space.full_size == 0)
+        if space.task.balances and is_off and (option := space.task.options.ruling_out(script.batch.default)):
+            return Reason.OPTION(option)
+        return Reason.GLOBAL_BATCH() if space.total and not script.accumulation.is_adjustable else space.tightest.limit
+    larger = [(each, t) for each, t in script.tried if each > size and t not in script.evaluation.excused]
+    larger = [(each, t) for each, t in larger if not t.fits or outcomes.refusal(script, each, t)]
+    if not larger:  # The measured memory ruled them out without a trial.
+        return Reason.MEMORY()
+    asked, nearest = min(larger, key=lambda pair: pair[0])
+    if nearest.verdict is Verdict.TIMEOUT:
+        return Reason.TIMEOUT()
+    if nearest.maybe_too_large and script.batch.observed(nearest) in (asked, None):
+        lacked = nearest.failure.resource
+        return Reason.MEMORY() if lacked is Resource.MEMORY else Reason.OTHER_MEMORY(lacked)
+    return outcomes.refusal(script, asked, nearest) or Reason.NO_STEP(asked)
+
+
+def _check_some_size_is_allowed(space: Space) -> None:
+    sizes = space.sizes
+    if sizes.above(0) or sizes.default or sizes.excluded:
+        return
+    if earlier := space.task.earlier:
+        raise LaunchError(
+            f"no allowed size up to half of {earlier.batch_size}" + " keeps the global batch" * bool(space.total),
+            f"to go on with another global batch:  {variables.BATCH_SIZE}=N autobs-launch ...",
+        )
+    if sizes.high == space.total:
+        problem = f"divides the {space.total} samples that each device has in an optimizer step"
+    else:
+        problem = f"is within {space.tightest.limit}, which gives {sizes.high}"
+    if sizes.only == ():
+        raise UsageError(f"no allowed size {problem}", "name the script's accumulation with --accum-arg NAME")
+    raise UsageError(f"no allowed size {problem}", "lower --min-batch-size or --multiple-of")

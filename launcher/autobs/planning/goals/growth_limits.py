@@ -1,0 +1,103 @@
+"""Whether the size and the global batch may grow, and how far, for the run to train as well as the user's own."""
+
+import math
+from collections.abc import Iterator
+
+from autobs.core.scaling import LrScaling, safe_growth
+from autobs.planning.candidate import Role
+from autobs.planning.knobs.counts import Kind
+from autobs.planning.knobs.learning_rate import LrState
+from autobs.planning.reasons import Limit, Reason
+from autobs.planning.script import lr_curve
+from autobs.planning.search.proof import trial_of
+from autobs.planning.search.space import Bound, Space
+from autobs.planning.trials.curves import ROUGH, is_close
+
+_SAMPLE_TOLERANCE = 0.01
+_MOST_OF_A_WARM_UP = 0.1  # The share of the run that an early count may take, if no setting moves it.
+
+
+def of_a_larger_size(space: Space) -> Limit | None:
+    """Why the size must not grow, even in place of accumulation."""
+    script, own = space.script, space.script.evidence.trials[0]
+    for trial in (trial for _, trial in script.tried if trial.fits and trial.is_complete):
+        if trial.unreached_work:
+            return Reason.UNREACHED_WORK(trial.unreached_work[0])
+        if trial.saw_too_few_shapes:
+            return Reason.UNSEEN_SHAPES()
+    if (full := space.total or space.full_size) == script.batch.default:
+        return None
+    steps = script.total_steps(script.as_written) or math.inf
+    for count in script.schedule.counts:
+        is_fixed = count.role is Role.BATCHES and not (count.setting or count.follows)
+        if is_fixed and _MOST_OF_A_WARM_UP * steps < count.steps * full / script.batch.default:
+            return Reason.FIXED_BATCHES(count.label)
+        if is_fixed and count.kind in (Kind.BUDGET, Kind.DOUBT):
+            return Reason.FIXED_BATCHES(count.label)
+    if script.growths:
+        return Reason.UNFILLED()
+    for size, trial in script.tried:
+        if script.batch.default < size <= full and trial.candidate and trial.candidate.lr_scale == 1:
+            for one, other in zip(own.curves, trial.curves, strict=False):
+                pair = (one.known, other.known) if one.known and other.known else (one.slope, other.slope)
+                if (
+                    one.peak
+                    and other.peak
+                    and trial.accumulation.is_sure
+                    and not (trial.tests or is_close(*pair, ROUGH))
+                ):
+                    return Reason.LR_OF_THE_SIZE()
+    return None
+
+
+def of_a_larger_global_batch(space: Space) -> Bound:
+    script, full = space.script, space.full_size
+    steps = script.total_steps(script.as_written) or 0
+    growth = safe_growth(steps)
+    if steps and growth == 1:
+        return Bound(full, Reason.SHORT_RUN(steps) if steps > 1 else Reason.ONE_STEP())
+    if obstacle := next(_obstacles(space), None):
+        return Bound(full, obstacle)
+    bounds = [Bound(full * growth, Reason.RUN_LENGTH(steps, growth))]
+    fixed = [(c.steps, c.label) for c in script.schedule.counts if c.has_stayed and c.kind is not Kind.BUDGET]
+    for length, label in (*fixed, *lr_curve.fixed_lengths(script)):
+        most = int(steps * _MOST_OF_A_WARM_UP / length)
+        if length <= steps * 1.01:
+            bounds.append(Bound(full * max(most, 1), Reason.FIXED_WARM_UP() if most else Reason.FIXED_SCHEDULE(label)))
+    return min(bounds, key=lambda bound: bound.size)
+
+
+def _obstacles(space: Space) -> Iterator[Limit]:
+    script, options, lr = space.script, space.task.options, space.script.lr
+    steps = script.total_steps(script.as_written)
+    if any(trial.report.trains_adapters for trial in script.evidence.trials):
+        yield Reason.ADAPTERS()
+    if script.accumulation.rises:
+        yield Reason.RISING_ACCUMULATION()
+    if script.batch.problem:
+        yield Reason.UNKNOWN_SETTING()
+    if not (script.length.is_proven and steps):
+        yield Reason.UNKNOWN_LENGTH("--default-total-steps N" + " and --dataset-size N" * (not script.epoch_samples))
+    elif any(not (each.setting or each.follows) and each.steps <= steps + 1 for each in script.length.budgets):
+        yield Reason.FIXED_BUDGET()
+    if options.lr_scaling is LrScaling.NONE:
+        return
+    # Only a larger size's own trial, after the experiments, can leave the learning rate open.
+    grown = (space.candidate(size) for size, trial in script.tried if trial.fits and size > space.full_size)
+    settled = [each for each in grown if trial_of(script, each) and not lr.with_experiment(each).tests]
+    if (lr.state is LrState.STUCK or lr.has_unscaled_groups) and not lr.finding.experiment:
+        yield Reason.STUCK_LR()
+    if lr.is_in_doubt and settled:
+        yield Reason.HIDDEN_LR()
+    for numbers in settled:
+        is_left = lr.has_own_rule and lr.expected(numbers) in (None, lr.default)
+        is_unset = lr.reads_variable and not (numbers.lr or lr.settings or lr.has_own_rule)
+        if is_left or ((lr.state is LrState.UNPROVEN or lr.unconfirmed or is_unset) and not options.lr_arg):
+            yield Reason.UNPROVEN_LR()
+
+
+def keeps_the_samples(space: Space, size: int) -> bool:
+    """A loader may drop more of a larger last batch, and a script may derive its epochs from the size."""
+    script = space.script
+    then, now = script.total_samples(script.as_written), script.total_samples(space.candidate(size))
+    return bool(then and now and abs(now / then - 1) <= _SAMPLE_TOLERANCE)

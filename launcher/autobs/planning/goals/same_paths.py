@@ -1,0 +1,110 @@
+"""Proves that the script uses the same paths with an edited copy of its config, or else keeps the config as it is."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from autobs.core.errors import LaunchError
+from autobs.core.protocol import COPY_TAG
+from autobs.core.units import format_number
+from autobs.planning.candidate import Candidate
+from autobs.planning.reasons import Reason
+from autobs.planning.script.facts import Script
+from autobs.planning.search import proof
+from autobs.planning.search.space import Space
+from autobs.planning.search.steps import Done, Try
+from autobs.planning.trials.trial import Trial, Verdict
+
+
+def objection(script: Script, numbers: Candidate) -> str:
+    """Why the run of `numbers` would not use the user's own paths."""
+    if not _needs_a_copy(numbers):
+        return ""
+    moved = _moved(script)
+    return _first_sign(script) or (moved and f"the script would use another path in place of {moved}")
+
+
+def is_unclear(script: Script, numbers: Candidate) -> bool:
+    """Whether a path differed with the copy, and only one trial has run with the original."""
+    return bool(objection(script, numbers)) and not _first_sign(script) and len(_with_the_original(script)) < 2
+
+
+def explains_a_failure(trials: Sequence[Trial]) -> str:
+    """A script may fail with a copy, as when it looks for a second file of the same name."""
+    failed = (each for each in trials if each.verdict in (Verdict.ERROR, Verdict.NO_STEP) and not each.is_rejected)
+    return next(filter(None, map(_sign_in, failed)), "")
+
+
+def check_stored(trial: Trial, lines: Iterable[str]) -> None:
+    """A stored plan's numbers must stay, so only the user can give them to such a script."""
+    if reason := _sign_in(trial):
+        raise LaunchError(_problem(reason), "\n".join(("write the plan's numbers into it yourself:", *lines)))
+
+
+def _sign_in(trial: Trial) -> str:
+    if trial.report.closed_configs:
+        return f"the folder of {trial.report.closed_configs[0]} cannot be written to"
+    if trial.report.strays and _needs_a_copy(trial.candidate):
+        example = re.sub(rf"{re.escape(COPY_TAG)}[0-9a-f]+", "", trial.report.strays[0])
+        return f"the script takes a name from the config's own ({example})"
+    return ""
+
+
+def _with_the_original(script: Script) -> list[Trial]:
+    return [trial for trial in script.evidence.trials if not _needs_a_copy(trial.candidate) and trial.report.steps]
+
+
+def _first_sign(script: Script) -> str:
+    return next(filter(None, map(_sign_in, script.evidence.trials)), "")
+
+
+def _needs_a_copy(numbers: Candidate | None) -> bool:
+    return bool(numbers and any(edit.setting.file and edit.is_a_change for edit in numbers.edits))
+
+
+def _moved(script: Script) -> str:
+    """A path that each trial with the original used, and in whose place the last one with a copy used another."""
+    own = [_paths(trial) for trial in _with_the_original(script)]
+    copied = [
+        _paths(trial) for trial in script.evidence.trials if _needs_a_copy(trial.candidate) and trial.report.steps
+    ]
+    if not (own and copied):
+        return ""
+    new = {_shape(path) for path in copied[-1] if not any(path in each for each in own)}
+    gone = [path for path in own[0] if all(path in each for each in own) and path not in copied[-1]]
+    return next((own[0][path] for path in gone if _shape(path) in new), "")
+
+
+def _paths(trial: Trial) -> dict[str, str]:
+    """Each under a key without its numbers, since a name may hold the batch size, the step or the time."""
+    configs = {os.path.basename(edit.setting.file) for edit in trial.candidate.edits} if trial.candidate else set()
+    paths = (path for path in (*trial.report.files_written, *trial.report.files_read) if COPY_TAG not in path)
+    return {re.sub(r"\d+(\.\d+)?(e-?\d+)?", "0", path): path for path in paths if os.path.basename(path) not in configs}
+
+
+def _shape(path: str) -> tuple[int, str]:
+    return path.count("/"), os.path.splitext(path)[1]
+
+
+def without_a_copy(space: Space, wanted: Candidate | None, may_keep: bool) -> Try | Done:
+    """The script as it is written, with the lines that would give it the `wanted` numbers."""
+    script, default = space.script, space.script.batch.default
+    reason = objection(script, wanted) if wanted else explains_a_failure(script.evidence.trials)
+    changes = [edit for edit in (wanted.edits if wanted else ()) if edit.is_a_change]
+    arguments = (f"{edit.setting.name}={format_number(edit.typed_value)}" for edit in changes if not edit.setting.file)
+    lines = [*space.task.lines_to_edit(changes), *(f"in the command:  {each}" for each in arguments)]
+    advice = f"for batch size {wanted.batch_size}, make these edits yourself:" if wanted and lines else ""
+    own = replace(space.candidate(default), edits=())
+    fits = all(trial.fits for size, trial in script.tried if size == default)
+    if not (may_keep and fits and default in replace(space, only=None).sizes):
+        hint = "\n".join((advice, *lines)) if advice else "give the script an argument for its batch size"
+        raise LaunchError(_problem(reason), hint)
+    if not proof.trial_of(script, own):
+        return Try(own, "no trial has run to its end with the config as it is")
+    note = f"{_problem(reason)}, so it stays as it is"
+    return Done(space, own, Reason.CONFIG_FILE(), notes=("\n".join((f"{note}; {advice}", *lines)) if advice else note,))
+
+
+def _problem(reason: str) -> str:
+    return f"the run cannot get an edited copy of its config, because {reason}"

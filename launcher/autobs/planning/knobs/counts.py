@@ -1,0 +1,181 @@
+"""The script's counts of steps, from what it was seen to do with them, and the setting that moves each."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from autobs.core import names
+from autobs.core.arguments import Setting, scaled_items, words
+from autobs.core.protocol import Usage
+from autobs.planning.candidate import Candidate, Role
+from autobs.planning.knobs.evidence import Evidence
+from autobs.planning.knobs.identify import Clues, identify
+from autobs.planning.trials import counters
+from autobs.planning.trials.counters import StepCount
+from autobs.planning.trials.trial import Trial
+
+_SLACK = 2.5  # Steps. A script may count from 0 or 1, and check before or after its step.
+
+
+class Kind(enum.Enum):
+    """What a count is for. A setting with several uses has the first of them. The values are the words of --explain."""
+
+    BUDGET = "the run's length"
+    EPOCH_LENGTH = "the length of an epoch"
+    DOUBT = "a limit that may end the run"
+    POINT = "a point in the run, such as the end of the warm-up"
+    INTERVAL = "an interval"
+
+
+@dataclass(frozen=True)
+class Count:
+    """A number of steps or batches."""
+
+    kind: Kind
+    steps: float  # As written.
+    setting: Setting | None = None
+    role: Role = Role.STEPS
+    place: str = ""  # Where the script uses it. Empty if only its name speaks for it.
+    follows: bool = False  # With no setting: whether the script moves it with the batch, as far as the trials tell.
+    has_stayed: bool = False  # A trial has shown that it does not.
+    name: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.setting.name if self.setting else self.name or self.place
+
+    def steps_with(self, numbers: Candidate, growth: float, own_accum: int) -> int:
+        """`growth` is that of the samples in an optimizer step."""
+        accum = numbers.grad_accum or own_accum
+        if self.setting:
+            value = int((self.setting.value or 0) * numbers.factor_of(self.setting))
+            return max(value // accum, 1) if self.role is Role.BATCHES else value
+        shrinkage = growth if self.follows else accum / own_accum if self.role is Role.BATCHES else 1
+        return math.ceil(round(self.steps / shrinkage, 6))
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """A count in one trial."""
+
+    count: StepCount
+    trial: Trial
+    growth: float  # Of the samples in a step.
+
+    @property
+    def accum(self) -> int:
+        return self.trial.accumulation.batches or 1
+
+    def role_of(self, setting: Setting) -> Role | None:
+        """What `setting` counts, if its value in this trial is this count."""
+        given = self.trial.given(setting) or setting.value or 0
+        values = scaled_items(setting, given) if setting.items else [given]
+        in_steps, in_batches = (min(abs(v / each - self.count.steps) for v in values) for each in (1, self.accum))
+        return None if min(in_steps, in_batches) > _SLACK else Role.STEPS if in_steps <= in_batches else Role.BATCHES
+
+
+def find_counts(
+    evidence: Evidence, settings: Sequence[Setting], tried: Sequence[tuple[float, Trial]], own_accum: int
+) -> list[Count]:
+    """`settings` are the whole numbers with no other role, and `tried` the trials with the growth of their steps."""
+    sightings: dict[object, list[_Seen]] = {}
+    for growth, trial in tried:
+        for count in trial.step_counts:
+            if count.use.usage is not Usage.FIXED_PERIOD:
+                sightings.setdefault(count.key, []).append(_Seen(count, trial, growth))
+    found = [_count(seen, settings, evidence, own_accum) for seen in sightings.values()]
+    used = {name for _, trial in tried for use in trial.report.uses for name in use.names}
+    unseen = [each for each in settings if not _is_named_by(each, used) and all(each != c.setting for c in found)]
+    # A script that counts its budget in batches will count the rest so too.
+    role = next((count.role for count in found if count.kind is Kind.BUDGET), Role.STEPS)
+    counts: dict[object, Count] = {}
+    for each in (*found, *_by_name(unseen, role, own_accum, [trial for _, trial in tried])):
+        key = each.setting or each
+        counts[key] = min(counts.get(key, each), each, key=lambda count: list(Kind).index(count.kind))
+    return [count for count in counts.values() if count.kind is not Kind.INTERVAL or _is_worth_moving(count)]
+
+
+def _count(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Evidence, own_accum: int) -> Count:
+    first, use = seen[0], seen[0].count.use
+    ranks = evidence.trial_replicas  # Accelerate steps a scheduler once for each rank.
+    counts_samples = any(e.count.rate not in (1, e.accum, ranks, e.accum * ranks) for e in seen)
+    setting = None if counts_samples else _setting_of(seen, settings, evidence)
+    # Only with an accumulation does a count of batches differ from one of steps.
+    telling = [each for each in seen if each.accum > 1]
+    if setting:
+        role = next(filter(None, (each.role_of(setting) for each in telling)), Role.STEPS)
+        steps = (setting.value or 0) / (own_accum if role is Role.BATCHES else 1)
+        return Count(_kind(seen, setting), steps, setting, role, use.place)
+    role = Role.BATCHES if telling and all(each.count.rate == each.accum for each in telling) else Role.STEPS
+    kind, at_first = _kind(seen, None), first.count.steps * first.growth
+    has_stayed = any(
+        abs(each.count.steps * each.growth - at_first) > 0.1 * at_first + _SLACK * max(each.growth, first.growth)
+        for each in seen
+    )
+    # A limit that comes from no setting is a constant, until a trial shows otherwise.
+    is_derived = kind not in (Kind.BUDGET, Kind.DOUBT) or any(_is_named_by(s, use.names) for s in evidence.settings)
+    follows = not has_stayed and (counts_samples or is_derived or any(each.growth != first.growth for each in seen))
+    steps = at_first if follows else first.count.steps * (first.accum / own_accum if role is Role.BATCHES else 1)
+    return Count(kind, steps, None, role, use.place, follows, has_stayed)
+
+
+def _setting_of(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Evidence) -> Setting | None:
+    def follows(setting: Setting) -> bool | None:
+        changed = [each for each in seen if each.trial.changes(setting)]
+        return all(each.role_of(setting) for each in changed) if changed else None
+
+    first, loader = seen[0], seen[0].trial.report.loader
+    equal = [each for each in settings if first.role_of(each) and not counters.are_the_epochs(each.names)]
+    named = [each for each in equal if _is_named_by(each, first.count.use.names)]
+    # A count of whole epochs equals a setting only by chance.
+    batches = math.ceil(loader.epoch_samples / loader.batch_size) if loader and loader.epoch_samples else math.inf
+    is_of_epochs = first.count.steps * first.accum % batches == 0
+    alike = [
+        each for each in equal if each.is_like(f"{names.COUNT}|{names.WARM_UP}|{names.DECAY}") and not is_of_epochs
+    ]
+    return identify(Clues(Role.STEPS, [[each] for each in (*named, *alike)], follows), evidence.trials).chosen
+
+
+def _kind(seen: Sequence[_Seen], setting: Setting | None) -> Kind:
+    use, report = seen[0].count.use, seen[0].trial.report
+    has_ended = any(each.trial.final_threshold == use.place and each.trial.report.has_ended for each in seen)
+    if use.usage is Usage.INTERVAL:
+        return Kind.INTERVAL
+    if use.usage is Usage.SPAN or (
+        use.usage is Usage.THRESHOLD and not (has_ended or names.suggest(names.END, use.names))
+    ):
+        return Kind.POINT
+    if any(each.count.restarts for each in seen) or (use.usage is Usage.LOOP and counters.outer_loops(report)):
+        return Kind.EPOCH_LENGTH
+    if use.usage is not Usage.STOP:
+        return Kind.BUDGET
+    # The source does not say whether it is checked at each step, or only between epochs.
+    checked = [each for each in report.uses if each.usage is Usage.THRESHOLD and each.names == use.names]
+    at_each_step = not checked or any(count.use in checked for count in seen[0].trial.step_counts)
+    return Kind.BUDGET if setting and at_each_step else Kind.DOUBT
+
+
+def _by_name(settings: Sequence[Setting], role: Role, own_accum: int, trials: Sequence[Trial]) -> Iterator[Count]:
+    """A script may pass a setting through `int` or `float`, which ends the watch. A name alone makes no budget."""
+    has_warm_up = any(curve.slope > 0 for trial in trials for curve in trial.curves)
+    for setting in (each for each in settings if each.is_like(names.STEPS) and not each.items):
+        count = Count(Kind.POINT, (setting.value or 0) / (own_accum if role is Role.BATCHES else 1), setting, role)
+        if setting.is_like(names.WARM_UP):
+            yield from [count] * has_warm_up
+        elif setting.is_like(r"decay (steps|iters)$"):
+            yield count
+        elif setting.is_like(names.SAVE) or (setting.is_like(names.EVALUATION) and setting.is_like(names.INTERVAL)):
+            yield replace(count, kind=Kind.INTERVAL)
+        elif setting.is_like(names.BUDGET) and not setting.is_like(names.EVALUATION):
+            yield Count(Kind.DOUBT, setting.value or 0, name=setting.name)
+
+
+def _is_named_by(setting: Setting, sources: Sequence[str] | set[str]) -> bool:
+    return any(
+        f" {words(own)}".endswith(f" {words(name)}") for own in (*setting.names, setting.label) for name in sources
+    )
+
+
+def _is_worth_moving(interval: Count) -> bool:
+    return bool(interval.setting and interval.steps > 1 and not interval.setting.is_like(names.LOGGING))

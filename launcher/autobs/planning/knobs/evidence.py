@@ -1,0 +1,123 @@
+"""All that is known about a script: what the user typed and what the trials saw."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from autobs.core.arguments import Setting, may_be_a_value, setting_named, typed_settings, words
+from autobs.core.protocol import Report
+from autobs.planning.candidate import Role
+from autobs.planning.options import Options
+from autobs.planning.task import Task, templates
+from autobs.planning.trials.trial import Trial
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A task with its trials so far. The first trial ran the script as it was written."""
+
+    task: Task
+    trials: tuple[Trial, ...]
+
+    @property
+    def options(self) -> Options:
+        return self.task.options
+
+    @property
+    def first(self) -> Report:
+        return self.trials[0].report
+
+    @property
+    def trial_ranks(self) -> int:
+        """The ranks of a trial, which may be those of one node alone. A command may fail before it shows them."""
+        return self.trials[0].ranks if self.task.world_size else max(trial.ranks for trial in self.trials)
+
+    @property
+    def world_size(self) -> int:
+        return self.task.world_size or self.trial_ranks
+
+    @property
+    def is_inference(self) -> bool:
+        return any(trial.report.is_inference for trial in self.trials)
+
+    @property
+    def open_connections(self) -> list[str]:
+        return sorted({each for trial in self.trials for each in trial.report.open_connections})
+
+    @cached_property
+    def trial_replicas(self) -> int:
+        """Those of them that train on different data."""
+        trained = (trial for trial in self.trials if trial.report.steps and trial.ranks == self.trial_ranks)
+        return next(trained, self.trials[0]).replicas
+
+    @property
+    def replicas(self) -> int:
+        """The same for the whole job."""
+        return self.world_size * self.trial_replicas // self.trial_ranks if self.trials else self.world_size
+
+    def testing(self, role: Role) -> list[Trial]:
+        """The experiments on `role`."""
+        return [trial for trial in self.trials if trial.tests is role]
+
+    def is_named(self, setting: Setting, pattern: str) -> bool:
+        """Whether its name suggests a role. The name of a word that may be another option's value suggests none."""
+        is_parsed = bool(setting.file) or any(each.place == setting.place for each in self.first.settings)
+        return setting.is_like(pattern) and (is_parsed or not may_be_a_value(setting, self.task.args))
+
+    @cached_property
+    def settings(self) -> tuple[Setting, ...]:
+        return tuple(setting for setting in self._all_settings if not setting.items)
+
+    @property
+    def lists(self) -> tuple[Setting, ...]:
+        """The settings that hold several numbers, such as milestones."""
+        return tuple(setting for setting in self._all_settings if setting.items)
+
+    @cached_property
+    def overridden(self) -> tuple[Setting, ...]:
+        """The keys in config files for which the script has an argument too. That is tried first."""
+        return tuple(key for key in self.task.file_settings if any(_overrides(each, key) for each in self._arguments))
+
+    @cached_property
+    def _arguments(self) -> tuple[Setting, ...]:
+        """What the script's parsers hold, and what was typed for a parser that we do not know."""
+        parsed = self.first.settings
+        known = {name for setting in parsed for name in setting.names}
+        return (*parsed, *(setting for setting in typed_settings(self.task.args) if setting.name not in known))
+
+    @cached_property
+    def _all_settings(self) -> tuple[Setting, ...]:
+        def with_a_value(argument: Setting) -> Setting:
+            keys = [key for key in self.overridden if _overrides(argument, key) and not key.items]
+            return replace(argument, value=keys[0].value) if keys and argument.value is None else argument
+
+        return (
+            *map(with_a_value, self._arguments),
+            *(key for key in self.task.file_settings if key not in self.overridden),
+        )
+
+    def template(self, name: str) -> Setting | None:
+        return next((setting for setting in templates(self.task.args, self.options) if setting.name == name), None)
+
+    def named(self, name: str, value: float | None) -> Setting:
+        """The setting that an option such as --batch-arg names. `value` stands in if the script showed none."""
+        setting = setting_named(name, self.settings, self.task.args)
+        return setting if setting.value else replace(setting, value=value)
+
+
+def _overrides(argument: Setting, key: Setting) -> bool:
+    """Whether one name ends in the other, and the argument has the key's value or none."""
+    path = words(key.name)
+    for name in map(words, (*argument.names, argument.label or argument.name)):
+        is_a_part = f" {path}".endswith(f" {name}") or f" {name}".endswith(f" {path}")
+        if is_a_part and argument.value in (None, key.value):
+            return True
+    return False
+
+
+def listing(settings: Iterable[Setting]) -> str:
+    return ", ".join(setting.name for setting in settings)
+
+
+def listing_with_values(settings: Iterable[Setting]) -> str:
+    return ", ".join(f"{each.name} ({'unset' if each.value is None else each.value})" for each in settings) or "none"

@@ -1,0 +1,86 @@
+"""Finds the setting that has a role. A name suggests it, and a trial that changes it proves it."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from autobs.core.arguments import Setting
+from autobs.planning.candidate import Candidate, Role
+from autobs.planning.trials.trial import Trial
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What a role says about its setting: which to try first, what must follow, and which change to make."""
+
+    role: Role
+    tiers: Iterable[Sequence[Setting]]  # The suspects in groups of equal likelihood, the likeliest group first.
+    follows: Callable[[Setting], bool | None]  # Whether the script followed its changes, or None if none tells.
+    change: Callable[[Sequence[Setting]], Candidate] | None = None  # It gives each suspect a change of its own.
+    is_likely: Callable[[Setting], bool] = lambda _: True  # If it is alone, the plan's own trial can be its test.
+    # For a role that several settings may have: whether some are missing beside those that are proven.
+    lacks_more: Callable[[Sequence[Setting]], bool] | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the trials so far say about the suspects."""
+
+    proven: tuple[Setting, ...] = ()
+    assumed: Setting | None = None
+    refuted: tuple[Setting, ...] = ()
+    unclear: tuple[Setting, ...] = ()  # Their experiments showed nothing.
+    suspects: tuple[Setting, ...] = ()  # Those that `experiment` changes.
+    experiment: Candidate | None = None
+
+    @property
+    def chosen(self) -> Setting | None:
+        return self.proven[0] if self.proven else self.assumed
+
+    def explain(self, what: str) -> Iterator[str]:
+        """Lines for --explain. `what` is what has to follow, such as "the batches"."""
+        for settings, verdict in (
+            (self.refuted, f"ruled out, since a trial changed it and {what} did not follow"),
+            (self.proven, f"chosen, since a trial changed it and {what} followed"),
+            ((self.assumed,), "the likeliest by its name and value, though no trial has confirmed it"),
+            ((*self.unclear, *self.suspects), "it could be this one, but no trial has shown that"),
+        ):
+            yield from (f"{each.name} ({each.value}): {verdict}" for each in settings if each)
+
+
+NOTHING_FOUND = Finding()
+
+
+def identify(clues: Clues, trials: Sequence[Trial]) -> Finding:
+    found, seen = NOTHING_FOUND, set[Setting]()
+    for tier in clues.tiers:
+        verdicts = {setting: clues.follows(setting) for setting in tier if setting not in seen}
+        seen |= verdicts.keys()
+        proven, refuted, open_ = ([s for s in verdicts if verdicts[s] is each] for each in (True, False, None))
+        found = replace(found, proven=(*found.proven, *proven), refuted=(*found.refuted, *refuted))
+        if open_ and (clues.lacks_more or not found.proven):
+            if len(open_) == 1 and not found.proven and clues.is_likely(open_[0]):
+                return replace(found, assumed=open_[0])
+            if clues.change and (suspects := _next_suspects(open_, [t for t in trials if t.tests is clues.role])):
+                return replace(found, suspects=suspects, experiment=clues.change(suspects))
+            found = replace(found, unclear=(*found.unclear, *open_))
+        if not (clues.lacks_more(found.proven) if clues.lacks_more else not found.proven):
+            break
+    return found
+
+
+def _next_suspects(suspects: Sequence[Setting], experiments: Sequence[Trial]) -> tuple[Setting, ...]:
+    """All go into one trial. If that showed nothing, perhaps because one change broke the script, each goes alone."""
+    tried = [[each for each in suspects if trial.changes(each)] for trial in experiments]
+    if not any(tried):
+        return tuple(suspects)
+    return tuple([each for each in suspects if [each] not in tried][:1])
+
+
+def distinct_factors(value: int, shrinks: bool) -> Iterator[Fraction]:
+    """Factors that keep `value` whole. Powers of two come first, since scripts check that sizes divide."""
+    down = [Fraction(1, part) for part in (2, 4, 3) if value % part == 0]
+    up = [Fraction(factor) for factor in (2, 4, 3)]
+    yield from (*down, *up) if shrinks else (up[0], *down, *up[1:])
+    yield from map(Fraction, itertools.count(5))

@@ -1,0 +1,72 @@
+"""The search for a job on several nodes: the first node searches alone, and the whole job confirms its answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from autobs.core.errors import LaunchError, NodeError, UsageError
+from autobs.planning.reasons import Reason
+from autobs.planning.script.facts import Script, infer
+from autobs.planning.script.objections import objection
+from autobs.planning.search.steps import Done, Try
+from autobs.planning.trial_log import TrialLog
+from autobs.planning.trials.curves import NEAR, is_close
+from autobs.planning.trials.trial import Trial, TrialRunner
+
+Detour = TypeVar("Detour")  # What ends a search without an answer.
+_CLEARLY_LESS = 0.9  # Host memory is noisy by up to a tenth.
+
+
+def search_and_confirm(
+    search: Callable[[TrialRunner, Sequence[Trial]], Done | Detour],
+    one_node: TrialRunner,
+    all_nodes: TrialRunner,
+    log: TrialLog,
+) -> Done | Detour:
+    """`search` takes a runner and the trials that it already knows. It runs again on all nodes if it has to."""
+    try:
+        done = search(one_node, ())
+    except (UsageError, NodeError):
+        raise
+    except LaunchError as error:
+        log.note(f"on one node, {error}; trying the whole job")
+        return search(all_nodes, ())
+    if not isinstance(done, Done):
+        return done
+    script = done.space.script
+    whole = log.run(all_nodes, Try(done.candidate, "the whole job must run as the first node did"))
+    log.show(script)
+    alone = script.passed(done.candidate.batch_size)
+    assert alone
+    suits = whole.fits and not objection(script, done.candidate.batch_size, whole)
+    if suits and done.limit.reason is Reason.MEMORY and _load(whole) < _load(alone) * _CLEARLY_LESS:
+        log.note(
+            "the whole job needs less memory than this node did, as a sharded one does; searching on with all nodes"
+        )
+        return search(all_nodes, (whole,))
+    if suits and _behave_alike(script, alone, whole):
+        return _amended(done, alone, replace(alone, report=replace(alone.report, memory=whole.report.memory)))
+    if whole.failure.missed_write:  # The real run will not miss it, on a shared disk.
+        warning = f"the size was tried on the first node only: {whole.failure.hint}"
+        return _amended(done, alone, replace(alone, notes=(*alone.notes, warning)))
+    log.note("the whole job does not run as this node did; searching on with all nodes")
+    return search(all_nodes, (whole,) if whole.maybe_too_large else ())
+
+
+def _behave_alike(script: Script, alone: Trial, whole: Trial) -> bool:
+    """A script may derive its size, accumulation or learning rate from the number of ranks."""
+    return (
+        script.batch.observed(whole) == script.batch.observed(alone)
+        and whole.ranks // whole.replicas == alone.ranks // alone.replicas
+        and whole.accumulation.batches == alone.accumulation.batches
+        and all(is_close(a.likeliest, b.likeliest, NEAR) for a, b in zip(alone.curves, whole.curves, strict=False))
+    )
+
+
+def _load(trial: Trial) -> float:
+    return trial.report.memory.load if trial.report.memory else 1.0
+
+
+def _amended(done: Done, old: Trial, new: Trial) -> Done:
+    trials = [new if trial is old else trial for trial in done.space.script.evidence.trials]
+    return replace(done, space=replace(done.space, script=infer(done.space.task, trials)))

@@ -1,0 +1,108 @@
+"""Why a batch size is not larger. Logic compares the reasons, and their words are only here."""
+
+import enum
+from dataclasses import dataclass
+
+_MAKE_IT_AN_OPTION = "to allow more, make the number of steps an option of the script"
+
+
+class Reason(enum.Enum):
+    """Each has the words that complete "limited by …", and may have a note that says what would allow more."""
+
+    MEMORY = "memory"
+    OTHER_MEMORY = "{}"  # That of the host, or /dev/shm.
+    SPEED = "speed"
+    UNTIMED = (
+        "its speed at other sizes, which no trial could time",
+        "only a script with one DataLoader, fixed shapes and no compilation can be timed at larger sizes, and it "
+        "needs about 100 steps in an epoch; to fill the memory, use --goal largest",
+    )
+    OPTION = "{0}"  # One of ours, such as --max-batch-size.
+    TIMEOUT = "--trial-timeout"
+    PINNED = "the pinned size"
+    DEFAULT_SIZE = "the default size"
+    GLOBAL_BATCH = "the global batch"
+    DATASET = "the dataset"
+    DATASET_SHARE = "a fifth of the dataset"
+    UNKNOWN_DATASET = (
+        "the bound for an unknown dataset length",
+        "the dataset's length is unknown, so the search stops at {}; see --dataset-size and --max-batch-size",
+    )
+    DEATH = "a run that ran out of memory at {} (see --no-cache)"
+    CONFIG_FILE = "the config file"
+
+    # The script does not work with a larger size.
+    OWN_CHECK = "the script's own check"
+    OWN_GLOBAL_BATCH = "the script's own global batch"
+    OTHER_SIZE = "the script, which made batches of {} when given {}"
+    LARGEST_BATCH = "the script, which makes no batch of more than {}"
+    NO_FULL_BATCH = "the script, which trained on no full batch of {}"
+    NO_STEP = "the script, which takes no optimizer step at {}"
+    EMPTY_LOADER = "the loader at {}, which would have no batch"
+    UNEQUAL_SHARDS = "the loader at {}, whose ranks would differ in batches"
+    SHORT_BATCH = "a short last batch, on which the script fails: {}"
+    LATE_FAILURE = "{} after the first steps, which other sizes do not have"
+
+    # A larger size might not train as well.
+    RUN_LENGTH = "the run's length: {:,} steps bear a global batch {} times as large"
+    SHORT_RUN = "the run's length: {:,} steps are too few for a larger global batch"
+    ONE_STEP = "the run's length of one step"
+    UNKNOWN_LENGTH = "the run's length, which no trial showed", _MAKE_IT_AN_OPTION + ", or give {}"
+    FIXED_BUDGET = "a step budget that cannot be moved", _MAKE_IT_AN_OPTION
+    FIXED_BATCHES = "a count of batches that no setting holds ({})", _MAKE_IT_AN_OPTION
+    FIXED_SCHEDULE = (
+        "a schedule that cannot be moved",
+        "to allow more, derive {} from the run's length, or make it an option of the script",
+    )
+    FIXED_WARM_UP = "a warm-up that cannot be moved, and would take too much of the run"
+    SAMPLES = "the number of samples, which a larger batch would change"
+    ADAPTERS = "the global batch, which a fine-tune of adapters keeps"
+    RISING_ACCUMULATION = "the script's own global batch, which it raises as it runs"
+    UNFILLED = "the script's batches, which do not grow in proportion to the size"
+    UNKNOWN_SETTING = "the size's setting, which is unknown", "to allow more, name it with --batch-arg NAME"
+    LR_OF_THE_SIZE = "the script's learning rate, which would change with the size alone"
+    STUCK_LR = "a learning rate that cannot be scaled", "to allow more, name its setting with --lr-arg NAME"
+    UNPROVEN_LR = (
+        "a learning rate that may not follow the batch",
+        "to allow more, name the learning rate's setting with --lr-arg NAME, or pass --lr-scaling none",
+    )
+    HIDDEN_LR = (
+        "a learning rate that a long warm-up hides",
+        "no trial saw the end of the warm-up; if the script scales its learning rate itself, pass --lr-scaling none",
+    )
+    UNREACHED_WORK = "{}, which no trial reached", "to allow more, make that number an option of the script"
+    UNSEEN_SHAPES = (
+        "steps that differ in shape, of which the trials saw too few",
+        "to allow more, raise --trial-timeout, or pad the batches to one shape",
+    )
+
+    def __new__(cls, *_: str) -> "Reason":
+        reason = object.__new__(cls)
+        reason._value_ = len(cls.__members__)
+        return reason
+
+    def __init__(self, words: str, remedy: str = "") -> None:
+        self.words, self.remedy = words, remedy
+
+    def __call__(self, *details: object) -> "Limit":
+        return Limit(self, details)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A reason, with the details that its words need."""
+
+    reason: Reason
+    details: tuple[object, ...] = ()
+
+    def __str__(self) -> str:
+        return self.reason.words.format(*self.details)
+
+    @property
+    def remedy(self) -> str:
+        return self.reason.remedy.format(*self.details)
+
+    @property
+    def may_lift(self) -> bool:
+        """Whether it may be gone at the next launch, which a trial of the answer would not show."""
+        return self.reason in (Reason.TIMEOUT, Reason.OTHER_MEMORY, Reason.UNREACHED_WORK, Reason.UNSEEN_SHAPES)

@@ -1,0 +1,54 @@
+"""What planning is asked to do, before any trial."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from autobs.core.arguments import ACCUM_TEMPLATE, BATCH_TEMPLATE, LR_TEMPLATE, Setting, rewrite, templates_in
+from autobs.core.errors import UsageError
+from autobs.planning.candidate import Edit
+from autobs.planning.options import Options
+from autobs.planning.plan import Decision
+
+
+@dataclass(frozen=True)
+class Task:
+    """The part of a job that planning needs."""
+
+    args: tuple[str, ...]  # The script's own arguments.
+    options: Options
+    world_size: int | None  # None for a command, whose trials show it.
+    keeps_global_batch: bool = False
+    balances: bool = False  # The size takes the place of the accumulation before the global batch grows.
+    earlier: Decision | None = None  # For a retry, that of the run which goes on at a smaller size.
+    lowered: Decision | None = None  # That of a recent retry of this command.
+    file_settings: tuple[Setting, ...] = ()  # Those in the config files that `args` name.
+    lines_to_edit: Callable[[Sequence[Edit]], Iterable[str]] = lambda edits: ()  # Those that make `edits` in the files.
+
+    @property
+    def sets_accumulation(self) -> bool:
+        return self.keeps_global_batch or self.balances or self.earlier is not None
+
+    @property
+    def scales_schedule(self) -> bool:
+        return self.earlier.scales_schedule if self.earlier else self.options.scale_schedule or self.balances
+
+
+def templates(args: Sequence[str], options: Options) -> list[Setting]:
+    """A setting for each template in `args`, such as `{batch_size}`, with the value that it starts from."""
+    defaults = {
+        BATCH_TEMPLATE: (options.default_batch_size, "--default-batch-size N"),
+        LR_TEMPLATE: (options.default_lr, "--default-lr X"),
+        ACCUM_TEMPLATE: (1, ""),
+    }
+    used = {name: defaults[name] for name in templates_in(args)}
+    for name, (value, option) in used.items():
+        if value is None:
+            raise UsageError(f"{name} has no value to start from", f"add {option}")
+    return [Setting(name, value) for name, (value, _) in used.items()]
+
+
+def fill_templates(args: Sequence[str], options: Options) -> tuple[str, ...]:
+    """The arguments with each remaining template at its default."""
+    for template in templates(args, options):
+        args = rewrite(args, template, template.value or 1)
+    return tuple(args)

@@ -1,0 +1,86 @@
+"""Runs the trials of a launch, keeps them in order, and tells the user about each."""
+
+from dataclasses import replace
+from typing import Self
+
+from autobs.planning import phases
+from autobs.planning.candidate import Role
+from autobs.planning.diagnostics import explanation, rows
+from autobs.planning.diagnostics.progress import Progress
+from autobs.planning.goals import Goal
+from autobs.planning.options import Options
+from autobs.planning.plan import TrialRow
+from autobs.planning.script.facts import Script
+from autobs.planning.search.steps import Try
+from autobs.planning.trials.trial import Trial, TrialRunner, Verdict
+
+
+class TrialLog:
+    """Every trial of a launch, also those of a search that was set aside."""
+
+    def __init__(self, options: Options, progress: Progress) -> None:
+        self._options, self.progress = options, progress
+        self.goal: Goal | None = None  # That of the current search.
+        self._trials: list[Trial] = []
+        self._script: Script | None = None  # The latest reading of the current search.
+        self._unshown: Try | None = None
+        self._watches_settings = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The user sees the last trial and the explanation also when the search fails."""
+        self.show(self._script)
+        if self._script:
+            self.progress.explain(explanation.of_knobs(self._script))
+
+    def run(self, runner: TrialRunner, step: Try) -> Trial:
+        if step.candidate is None:
+            self._script = None
+        what = f"batch size {step.candidate.batch_size}" if step.candidate else "the script as written"
+        if step.candidate and step.candidate.tests in (Role.BATCH, Role.ACCUM):
+            what = "testing settings"
+        is_timed = bool(self.goal and self.goal.needs_timing) or bool(self._options.report)
+        config = step.config or phases.config_for(
+            step, self._script, self._options, self.goal.climb if self.goal else None, is_timed
+        )
+        with self.progress.working(f"trial {len(self._trials) + 1}: {what}"):
+            trial = runner(
+                step.candidate, config if self._watches_settings else replace(config, watches_settings=False)
+            )
+            if self._may_be_from_watching(trial):
+                unwatched = runner(step.candidate, replace(config, watches_settings=False))
+                trial, self._watches_settings = unwatched, unwatched.ending == trial.ending
+        self._trials.append(trial)
+        self._unshown = step
+        if step.candidate is None:
+            self.progress.first_trial(trial)
+        return trial
+
+    def show(self, script: Script | None) -> None:
+        """Show the last trial as `script` reads it, unless that has been done."""
+        self._script, step, self._unshown = script, self._unshown, None
+        if step:
+            trial = self._trials[-1]
+            self.progress.trial(rows.of_trial(trial, script), rows.warnings(trial, script))
+            self.progress.explain(explanation.of_trial(trial, step.reason, script))
+
+    def note(self, text: str) -> None:
+        self.show(self._script)
+        self.progress.note(text)
+
+    def run_and_show(self, runner: TrialRunner, step: Try) -> Trial:
+        """For a trial outside a search."""
+        trial = self.run(runner, step)
+        self.show(None)
+        return trial
+
+    def rows(self, script: Script | None) -> tuple[TrialRow, ...]:
+        return tuple(rows.of_trial(trial, script) for trial in self._trials)
+
+    def _may_be_from_watching(self, trial: Trial) -> bool:
+        """A script may check that a setting is exactly an `int`. Its trials then run with plain numbers."""
+        is_suspect = trial.verdict is Verdict.ERROR and trial.report.has_watched_numbers
+        is_explained = trial.is_rejected or trial.tests or any(each.fits for each in self._trials)
+        return is_suspect and not is_explained

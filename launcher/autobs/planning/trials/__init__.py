@@ -1,0 +1,1 @@
+"""What one trial shows on its own, read from its recording."""

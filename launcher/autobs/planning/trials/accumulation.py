@@ -1,0 +1,39 @@
+"""Counts the batches in an ordinary optimizer step."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autobs.core.protocol import Phase, Step
+
+_UNDISTURBED = (Phase.WARM_UP, Phase.WORST_BATCH, Phase.TIMING, Phase.WATCH, Phase.SHAPES)
+
+
+@dataclass(frozen=True)
+class Counted:
+    """The script's gradient accumulation, as far as its steps have shown it."""
+
+    batches: int | None = None
+    is_sure: bool = False  # If not, no step was ordinary, and `batches` may be too low.
+    rises: bool = False
+
+
+def count(recorded: Sequence[Step]) -> Counted:
+    """The commonest number of batches. A step after a skipped one has a multiple of it, so a tie takes the lowest."""
+    steps = [step for step in recorded if step.phase in _UNDISTURBED]
+    if not (steps := [step for step in steps if step.optimizer == steps[-1].optimizer]):
+        return Counted()
+    # The first step follows any that a loss scaler skipped. With `if index % 4 == 0`, an epoch opens on one batch.
+    ordinary = [
+        step.batches
+        for step in steps[1:]
+        if not (step.closes_epoch or step.spans_epochs or (step.opens_epoch and step.batches == 1))
+    ]
+    if not ordinary:
+        later = steps[1:] if any(step.opens_epoch for step in steps[1:]) else steps
+        within_an_epoch = [step.batches for step in later if not step.spans_epochs]
+        return Counted(max(within_an_epoch, default=min(step.batches for step in steps)))
+    if len(ordinary) >= 6 and min(ordinary[-3:]) > max(ordinary[:3]):
+        return Counted(min(ordinary), is_sure=True, rises=True)
+    times = Counter(ordinary)
+    return Counted(min(times, key=lambda batches: (-times[batches], batches)), is_sure=True)

@@ -1,0 +1,72 @@
+"""What the counters say that the script sets its numbers against: which numbers count steps, and which epochs."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autobs.core import names
+from autobs.core.protocol import Report, Usage, Use
+
+_LONGEST_RANGE = 2000  # A longer one, of epochs that no setting names, is left by a `break`.
+
+
+@dataclass(frozen=True)
+class StepCount:
+    """A number whose counter grows evenly with the steps."""
+
+    use: Use
+    rate: float  # What the counter gains in a step.
+    steps: float  # What the number comes to.
+    restarts: bool  # The counter starts again with each epoch.
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """It is the same in all trials."""
+        return self.use.place, self.use.usage, self.use.names
+
+
+def step_counts(report: Report, accumulation: int) -> Iterator[StepCount]:
+    for use in report.uses:
+        early, last = use.sightings[:4][-3:], use.sightings[-1]  # The first step is often irregular.
+        gains = [(b.counter - a.counter) / (b.batches - a.batches) for a, b in itertools.pairwise(early)]
+        if len(gains) < 2 or gains[0] <= 0 or not math.isclose(*gains) or len({each.number for each in early}) > 1:
+            continue
+        first, rate = early[0], gains[0] * accumulation
+        # The counter of a span may itself be a difference, as in (step - warmup) / (total - warmup).
+        start = first.counter - first.batches * gains[0] if use.usage is Usage.SPAN else 0
+        has_fallen_behind = last.counter < first.counter + (last.batches - first.batches) * gains[0] - 2 * rate
+        restarts = has_fallen_behind if last.epoch > first.epoch else use.usage is Usage.LOOP and report.epochs > 1
+        if first.number > start:
+            yield StepCount(use, rate, (first.number - start) / rate, restarts)
+
+
+def outer_loops(report: Report) -> list[Use]:
+    """Those that had begun before the first step, and did not move on with the steps."""
+    loops = (use for use in report.uses if use.usage is Usage.LOOP)
+    return [use for use in loops if sum(each.epoch == 1 for each in use.sightings) == 1]
+
+
+def epochs_of(report: Report, has_inner_loop: bool) -> tuple[int, tuple[str, ...]] | None:
+    """Their number, with the names that it comes from. `has_inner_loop` is for a script with no loader."""
+    found = [(int(use.sightings[0].number - use.sightings[0].counter), use) for use in outer_loops(report)]
+    found = [
+        (number, use)
+        for number, use in found
+        if are_the_epochs(use.names) or (number <= _LONGEST_RANGE and (has_inner_loop or _follows_the_epochs(use)))
+    ]
+    compared = [use for use in report.uses if use.usage is Usage.THRESHOLD and are_the_epochs(use.names)]
+    limits = [(int(use.sightings[0].number), use) for use in compared if _follows_the_epochs(use)]
+    found += sorted(limits, key=lambda pair: -pair[0])
+    number, sources = (found[0][0], found[0][1].names) if found else (0, ())
+    number = report.epochs if report.ended_with_epoch else number
+    return (number, sources) if number and not report.resumed else None
+
+
+def are_the_epochs(sources: tuple[str, ...]) -> bool:
+    return names.suggest(names.EPOCHS, sources) and not names.suggest(names.NOT_THE_EPOCHS, sources)
+
+
+def _follows_the_epochs(use: Use) -> bool:
+    first, last = use.sightings[0], use.sightings[-1]
+    return last.counter - first.counter == last.epoch - first.epoch > 0

@@ -1,0 +1,64 @@
+"""Joins the reports of a trial's ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from autobs.core.oom import Cause
+from autobs.core.protocol import Climb, Report, Step
+from autobs.core.search import Result
+
+# What any rank has seen of these counts for the job.
+_FLAGS = (
+    "has_process_group", "resumed", "read_stdin", "evaluated", "evaluation_varies", "was_abandoned", "was_cut",
+    "has_watched_numbers",
+)  # fmt: skip
+_LISTS = (
+    "missing_hooks", "sources", "files_read", "files_written", "weight_files", "environment_read", "strays",
+    "closed_configs", "held_hosts", "created_kept_paths", "shards",
+)  # fmt: skip
+_MOST_IN_A_STEP = ("seconds", "peak_bytes", "inputs", "allocated_bytes", "evaluations")
+
+
+def merge(reports: Sequence[Report], lead: Report) -> Report:
+    """One report for the job: what `lead` saw, with the fullest memory and the slowest steps of any rank."""
+    memories = [report.memory for report in reports if report.memory]
+    scans = [report.scan for report in reports if report.scan]
+    fullest = max(memories, key=lambda memory: memory.load, default=None)
+    lead_ran_short = lead.failure and lead.failure.cause is not Cause.OTHER
+    of_any_rank: dict[str, Any] = {name: any(getattr(each, name) for each in reports) for name in _FLAGS}
+    of_any_rank |= {name: tuple(dict.fromkeys(x for each in reports for x in getattr(each, name))) for name in _LISTS}
+    return replace(
+        lead,
+        settings=max((report.settings for report in reports), key=len),
+        loader=lead.loader or next((report.loader for report in reports if report.loader), None),
+        memory=lead.memory if lead_ran_short and lead.memory else fullest,
+        steps=tuple(_worst_step(index, lead, reports) for index in range(len(lead.steps))),
+        climb=_merge_climbs([report.climb for report in (lead, *reports) if report.climb.has_begun]),
+        scan=max(scans, key=lambda scan: scan.seen, default=None),
+        data_keys=tuple(key for report in reports for key in report.data_keys),
+        gpus_used=tuple(gpus for report in reports for gpus in report.gpus_used),
+        **of_any_rank,
+    )
+
+
+def _worst_step(index: int, lead: Report, reports: Sequence[Report]) -> Step:
+    steps = [report.steps[index] for report in (lead, *reports) if index < len(report.steps)]
+    return replace(steps[0], **{name: max(getattr(step, name) for step in steps) for name in _MOST_IN_A_STEP})
+
+
+def _merge_climbs(climbs: Sequence[Climb]) -> Climb:
+    """For each size, the fullest and the slowest rank count."""
+
+    def worst(results: Sequence[Result]) -> Result:
+        slowest = tuple(map(max, zip(*(each.step_seconds for each in results), strict=False)))
+        return replace(max(results, key=lambda each: (not each.fits, each.load or 0)), step_seconds=slowest)
+
+    failures = [each.failure for each in climbs if each.failure]
+    return Climb(
+        rungs=tuple(map(worst, zip(*(each.rungs for each in climbs), strict=False))),
+        timings=tuple(map(worst, zip(*(each.timings for each in climbs), strict=False))),
+        feeding=max((each.feeding for each in climbs), default=0),
+        failure=min(failures, key=lambda failure: failure.is_peer_failure, default=None),
+        samples=max((each.samples for each in climbs), default=0),
+    )

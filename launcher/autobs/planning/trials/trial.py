@@ -1,0 +1,251 @@
+"""One short run of the script, and what it shows on its own. `search/outcomes.py` reads it beside the others."""
+
+import enum
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from autobs.core import demand
+from autobs.core.arguments import Setting
+from autobs.core.oom import Cause
+from autobs.core.protocol import Failure, Phase, Report, Stage, Step, TrialConfig, Usage
+from autobs.planning.candidate import Candidate, Role
+from autobs.planning.trials import accumulation, counters
+from autobs.planning.trials.curves import Curve, curve_of
+
+# No early end of an epoch explains these errors.
+_CERTAIN_BUG = r"(Import|ModuleNotFound|Syntax|Attribute)Error(?!: 'NoneType')"
+_NO_STEP = Failure(Cause.OTHER, "it took no optimizer step")
+
+
+class Verdict(enum.Enum):
+    """How a trial ended."""
+
+    FITS = enum.auto()
+    TOO_LARGE = enum.auto()
+    AMBIGUOUS = enum.auto()  # It was too large only if a smaller size passes.
+    TIMEOUT = enum.auto()
+    NO_STEP = enum.auto()
+    ERROR = enum.auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The facts of one trial. The runner only records them, and the verdict follows from them here."""
+
+    candidate: Candidate | None  # None for the script as it was written.
+    report: Report  # Of all ranks together.
+    stalled: bool = False  # It was ended because it made no progress.
+    seconds: float = 0.0
+    ranks: int = 1
+    output: str = ""  # The end of what the failing rank printed.
+    log: str = ""  # Where all of its output is kept.
+    notes: tuple[str, ...] = ()  # The runner's warnings.
+    config: TrialConfig = field(default_factory=TrialConfig)
+
+    @cached_property
+    def accumulation(self) -> accumulation.Counted:
+        return accumulation.count(self.report.steps)
+
+    @cached_property
+    def curves(self) -> tuple[Curve, ...]:
+        return tuple(curve_of(index, group, self.report.steps) for index, group in enumerate(self.report.groups))
+
+    @cached_property
+    def step_counts(self) -> tuple[counters.StepCount, ...]:
+        return tuple(counters.step_counts(self.report, self.accumulation.batches or 1))
+
+    @property
+    def step_seconds(self) -> tuple[float, ...]:
+        return tuple(step.seconds for step in self.report.steps if step.phase is Phase.TIMING and not step.opens_epoch)
+
+    @cached_property
+    def news(self) -> list[tuple[int, Step]]:
+        """The steps that brought a higher peak or a new kind of evaluation, each with its number."""
+        steps, memory = [step for step in self.report.steps if step.phase is not Phase.CLIMB], self.report.memory
+        has_one_shape = not demand.varying_input(steps)
+        return [
+            (number, step)
+            for number, (before, step) in enumerate(itertools.pairwise(steps), 2)
+            if step.evaluations > before.evaluations
+            or (has_one_shape and memory and memory.is_rise(before.peak_bytes, step.peak_bytes))
+        ]
+
+    @property
+    def is_still_rising(self) -> bool:
+        """Whether it gave up waiting for the peak to level off."""
+        worst = [step for step in self.report.steps if step.phase is Phase.WORST_BATCH]
+        return self.report.settled and len(worst) > 12 and any(step is worst[-1] for _, step in self.news)
+
+    @cached_property
+    def saw_too_few_shapes(self) -> bool:
+        report = self.report
+        has_looked = Phase.SHAPES in self.config.phases and self.is_complete and not report.has_ended
+        return has_looked and not report.is_inference and demand.may_grow(report.steps, self.config.largest_input)
+
+    @property
+    def unreached_work(self) -> list[str]:
+        """What the running loop does at a period that cannot be brought forward, and that the trial did not get to."""
+        report, in_steps = self.report, {count.use: count.steps for count in self.step_counts}
+        found = []
+        for use in (use for use in report.uses if use.usage is Usage.FIXED_PERIOD and not report.has_ended):
+            last = use.sightings[-1]
+            if use in in_steps and in_steps[use] >= len(report.steps):
+                found.append(f"what {use.place} does every {in_steps[use]:,.0f} steps")
+            elif use not in in_steps and last.counter <= report.epochs <= last.number:
+                found.append(f"what {use.place} does every {last.number:,.0f} epochs")
+        return found
+
+    @property
+    def verdict(self) -> Verdict:
+        failure = self.report.failure
+        if failure is None or self.late_failure:
+            return Verdict.FITS if self.report.steps else Verdict.NO_STEP
+        if self.stalled:
+            return Verdict.TIMEOUT
+        if failure.cause.too_large:
+            return Verdict.TOO_LARGE
+        return Verdict.AMBIGUOUS if failure.cause is Cause.AMBIGUOUS else Verdict.ERROR
+
+    @property
+    def tests(self) -> Role | None:
+        """The role whose setting it was to find, if it was an experiment."""
+        return self.candidate.tests if self.candidate else None
+
+    def given(self, setting: Setting) -> float | None:
+        """The value that its command gave to `setting`, if it was edited."""
+        edit = self.candidate.edit_of(setting) if self.candidate else None
+        return edit.value if edit else None
+
+    def changes(self, setting: Setting) -> bool:
+        return bool(self.candidate and self.candidate.factor_of(setting) != 1)
+
+    @property
+    def is_spoilt(self) -> bool:
+        """Whether it was an experiment that failed, perhaps for a change of a setting that has another role."""
+        is_for_its_size = self.tests is Role.LR and self.is_rejected
+        return self.tests is not None and self.verdict is Verdict.ERROR and not is_for_its_size
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict is Verdict.FITS
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it went as far as it meant to. If not, it may have met no evaluation yet."""
+        return not (self.report.climb.feeding or self.report.climb.failure or self.final_threshold)
+
+    @property
+    def final_threshold(self) -> str:
+        """The place of a threshold past which the script ended or failed, other than for memory."""
+        report = self.report
+        return report.passing if self.late_failure or (report.has_ended and not report.ended_with_epoch) else ""
+
+    @property
+    def maybe_too_large(self) -> bool:
+        return self.verdict in (Verdict.TOO_LARGE, Verdict.AMBIGUOUS, Verdict.TIMEOUT)
+
+    @property
+    def failure(self) -> Failure:
+        """Why it did not fit. For a trial that fits, the failure is empty."""
+        if self.verdict is Verdict.NO_STEP:
+            return _NO_STEP
+        return self.report.failure if self.report.failure and not self.fits else Failure(Cause.OTHER, "")
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        # These say nothing about the real run. A script that calls next() on an endless loader does not expect its end.
+        failure = self.late_failure
+        is_ours = self.final_threshold or self.is_counting or (failure and "StopIteration" in failure.summary)
+        excuses = (self._excuse,) if self._excuse and self.fits and not is_ours else ()
+        return (*self.notes, *excuses, *self.report.missing_hooks)
+
+    @property
+    def is_counting(self) -> bool:
+        """Whether it had passed, and went on only to count the epochs."""
+        return any(step.phase is Phase.EPOCH_COUNT for step in self.report.steps[-1:])
+
+    @property
+    def runs_copies(self) -> bool:
+        """Whether its ranks trained apart from each other, on the CPU or on the same GPU."""
+        report, gpus = self.report, self.report.gpus_used
+        if self.ranks == 1 or report.has_process_group:
+            return False
+        has_started = report.stage is not Stage.STARTING or self.verdict is Verdict.TOO_LARGE
+        return has_started and len(set(gpus)) < len(gpus) if gpus else bool(report.steps)
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that train on different data. Under tensor or pipeline parallelism, several share a batch."""
+        report, keys = self.report, self.report.data_keys
+        distinct = len(set(keys)) if len(keys) == self.ranks and all(keys) else 0
+        found = max(distinct, report.ddp_ranks)
+        return found if report.has_process_group and found and self.ranks % found == 0 else self.ranks
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whether the script itself turned down the size. BatchNorm does so for a batch of one, also a last one."""
+        is_single = "more than 1 value per channel" in self.failure.summary
+        is_checked = self.wants_a_divisor and not self.late_failure
+        return is_checked or (is_single and (self.candidate is not None or bool(self.report.steps)))
+
+    @property
+    def wants_a_divisor(self) -> bool:
+        """Whether the script's own check says that the size must divide, or be a multiple of, a number."""
+        failure = self.report.failure
+        if self.candidate is None or not failure or failure.cause is not Cause.OTHER:
+            return False
+        asserted = re.search(r"^\s*assert .*\w\)* ?% ?\(*\w.*\n[ ^~]*\n?Assert", failure.traceback, re.M)
+        said = f"{failure.summary}\n{'' if failure.traceback else self.output[-300:]}"
+        return bool(asserted or re.search(r"(?i)divisible|divisor|divide\b(?! by zero)|multiple of", said))
+
+    @property
+    def late_failure(self) -> Failure | None:
+        """An error or a hang that came after its steps. Only other trials tell if the size or the trial caused it."""
+        report, failure = self.report, self.report.failure
+        if self.stalled:
+            return failure if report.settled else None
+        if not failure or failure.cause is not Cause.OTHER or re.match(_CERTAIN_BUG, failure.summary):
+            return None
+        # A large size may come to the end of an epoch by itself.
+        is_at_end = bool(self.candidate and report.steps and (report.has_ended_epoch or report.short_batch_of))
+        return failure if report.was_cut or is_at_end else None
+
+    @property
+    def ending(self) -> str:
+        """Equal for trials that ended alike, whatever the numbers in their errors."""
+        if self.stalled or self.report.was_abandoned:
+            return "no end"
+        climb = self.report.climb
+        failure = self.report.failure or (None if climb.feeding else climb.failure)  # After it, the size was its own.
+        return re.sub(r"\d[\d.e+-]*", "N", failure.summary) if failure else ""
+
+    @property
+    def hint_for_hosts(self) -> str:
+        """For a trial that has failed, perhaps for want of a server's answer."""
+        hosts = self.report.held_hosts
+        return bool(hosts) * (
+            f"trials change nothing on a server, so what the script sent to {', '.join(hosts)} got no real answer; "
+            f"if it needs one, and each trial may really send that, add --allow-host {' --allow-host '.join(hosts)}"
+        )
+
+    @property
+    def _excuse(self) -> str:
+        """The warning for a late failure that is not the size's fault."""
+        if not (failure := self.late_failure):
+            return ""
+        because_of_us = ", perhaps only because a trial cut an epoch or an interval short"
+        if self.stalled:
+            return f"the script hung{because_of_us}"
+        place = "".join(f" ({frame})" for frame in re.findall(r'File ".*", line \d+', failure.traceback)[-1:])
+        why = f"; {failure.hint}" if failure.hint else because_of_us
+        if self.report.short_batch_of and not failure.hint:
+            why = ", on the short last batch of an epoch"
+        why += f"; {self.hint_for_hosts}" if self.report.held_hosts else ""
+        return f"the script failed after its steps with {failure.summary}{place}{why}"
+
+
+TrialRunner = Callable[[Candidate | None, TrialConfig], Trial]
+"""Runs a candidate: on this node, on all nodes, or faked in a test."""

@@ -1,0 +1,200 @@
+"""One DataLoader: what it says about the batch size, and its worst batch."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import random
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import BatchSampler, IterableDataset, default_collate
+from torch.utils.data.dataloader import _DatasetKind
+
+from autobs.core.demand import differ
+from autobs.core.protocol import Loader, Scan
+from autobs.probe.data import scan, shapes
+
+
+class LoaderState:
+    """What a trial has seen of one DataLoader, over all its epochs."""
+
+    def __init__(self, loader: Any, order: int, scan_name: str) -> None:
+        """`order` is the loader's place among those that the script has created."""
+        self.loader, self.order, self._scan_name = loader, order, scan_name
+        self._shares: list[scan.Findings] | None = None
+        self._index_counts: Counter[int] = Counter()
+        self._first_indices = ""
+        self._full_indices: Any = ()
+        self._batch_bytes: set[int] = set()
+        self.trains = self.is_exhausted = False
+        self.drawn = 0  # The batches drawn in this epoch.
+        self.drawn_in_step = 0
+        self.short_batches = 0  # The last batches of epochs that were not full.
+        self.data_key = ""  # Ranks that train on the same data have the same key.
+        self.passes = self.last_bytes = 0
+        # For each batch of its first evaluation: the model's calls, then measures of size.
+        self.costs: list[tuple[int, ...]] = []
+        self.is_cut = False  # Whether the trial has ended this epoch early.
+
+    def saw_indices(self, indices: Any) -> None:
+        if isinstance(indices, list | tuple) or getattr(indices, "ndim", 0) == 1:
+            self._index_counts[len(indices)] += 1
+            self._first_indices = self._first_indices or repr(indices)
+            self._full_indices = max(self._full_indices, indices, key=len)
+
+    def saw_batch(self, batch: Any) -> None:
+        self.drawn += 1
+        self.drawn_in_step += 1
+        if not self._batch_bytes:
+            # Ranks may have the same indices into shards of their own, or equal samples at different indices.
+            self.data_key = hashlib.sha256(self._first_indices.encode() + shapes.content(batch)).hexdigest()[:16]
+        if self.drawn > 1 and self.is_at_short_batch:
+            self.short_batches += 1
+        self.last_bytes = shapes.byte_count(batch)
+        if len(self._batch_bytes) < 64:
+            self._batch_bytes.add(self.last_bytes)
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.is_cut or self.is_exhausted or self.drawn == self.length
+
+    @property
+    def is_at_short_batch(self) -> bool:
+        return self.is_at_end and self._ends_short()
+
+    @property
+    def ends_short_next(self) -> bool:
+        return self.drawn + 1 == self.length and self._ends_short()
+
+    @property
+    def has_varying_costs(self) -> bool:
+        """Whether its batches differ in a way that the worst batch does not cover. The first may fill caches."""
+        is_scanned = bool(self._shares and scan.vary(self._shares))
+        measures = list(zip(*self.costs[1 : self.drawn - 1], strict=True))[: 1 if is_scanned else None]
+        return any(differ(min(measure), max(measure)) for measure in measures)
+
+    def _ends_short(self) -> bool:
+        facts = self.describe()
+        return bool(facts and not facts.drop_last and (facts.epoch_samples or 0) % facts.batch_size)
+
+    @property
+    def batch_size(self) -> int | None:
+        seen = max(self._index_counts, default=None)
+        declared = getattr(self.loader._index_sampler, "batch_size", None)
+        # A sampler may declare the total over ranks, and hand each its part.
+        is_part = seen and declared == seen * _world_size() and self.length != 1
+        if type(declared) is not int or (is_part and not self.loader.batch_size):
+            return seen
+        return declared
+
+    @property
+    def length(self) -> int | None:
+        return length_of(self.loader._index_sampler)
+
+    @property
+    def queued_bytes(self) -> int:
+        """What its workers can hold in shared memory, once they have got ahead."""
+        workers = self.loader.num_workers
+        return (workers * self.loader.prefetch_factor + 1) * max(self._batch_bytes, default=0) if workers else 0
+
+    def describe(self) -> Loader | None:
+        size, sampler = self.batch_size, self.loader._index_sampler
+        if not size:
+            return None
+        length = length_of(self.loader.dataset)
+        batches = mean = None
+        if isinstance(self.loader.dataset, IterableDataset):
+            samples = length
+        elif type(sampler) is BatchSampler:
+            samples = length_of(sampler.sampler)
+        else:
+            batches = self.length
+            samples = batches * size if batches else None
+            if not batches and len(self._index_counts) > 2:
+                mean = statistics.fmean(self._index_counts.elements())
+        return Loader(size, length, samples, bool(getattr(sampler, "drop_last", False)), batches, mean)
+
+    @property
+    def scanned(self) -> Scan | None:
+        if self._shares and ((varies := scan.vary(self._shares)) or self._pads):
+            return Scan(sum(share.seen for share in self._shares), len(self.loader.dataset), varies)
+        return Scan(0, None) if len(self._batch_bytes) > 2 else None  # A last batch may be short.
+
+    @functools.cached_property
+    def _pads(self) -> bool:
+        collate = self.loader.collate_fn
+        collate = getattr(collate, "func", collate)
+        code = getattr(collate if inspect.isroutine(collate) else type(collate).__call__, "__code__", None)
+        return any("pad" in name.lower() for name in (type(collate).__name__, *(code.co_names if code else ())))
+
+    def worst_batch(self, tick: Callable[[], None]) -> Any | None:
+        """A full batch of the largest samples, through the script's own collate function."""
+        loader, facts = self.loader, self.describe()
+        if isinstance(loader.dataset, IterableDataset) or not (facts and facts.dataset_size):
+            return None
+        if self._fills_a_budget:  # Its sampler would never put the largest together.
+            return None
+        # Some datasets take only their sampler's own keys, or work only inside a worker.
+        with contextlib.suppress(Exception):
+            if self._shares is None:
+                self._shares = []
+                self._shares = scan.scan(loader.dataset, self._scan_name, self._seconds_if_alike(), tick)
+        if not (self._shares and scan.vary(self._shares)):
+            return None
+        return self._fetch(scan.worst_indices(self._shares, min(facts.batch_size, facts.dataset_size)))
+
+    @property
+    def _fills_a_budget(self) -> bool:
+        return not self.loader.batch_size and len(self._index_counts) > 2
+
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether its batches have one size, and others can be made without using up its data."""
+        return bool(self._index_counts) and not (self._fills_a_budget or isinstance(self.loader.dataset, Iterator))
+
+    def batch_of(self, size: int, worst: bool) -> Any | None:
+        """A batch of any size through the script's own collate function, of the largest samples or of random ones."""
+        with contextlib.suppress(LookupError, TypeError, AttributeError, StopIteration):
+            if isinstance(self.loader.dataset, IterableDataset):
+                return self._fetch([None] * size)
+            if worst and self._shares and scan.vary(self._shares):
+                return self._fetch(scan.worst_indices(self._shares, size))
+            return self._fetch(random.Random(self.drawn).choices(range(len(self.loader.dataset)), k=size))
+        return None  # Some datasets take only their sampler's own keys, or work only inside a worker.
+
+    def _seconds_if_alike(self) -> float:
+        """How long to look for a rare long sample. torch's own collate function could not stack one with the rest."""
+        if self.loader.collate_fn is default_collate:
+            return 0
+        return scan.BUDGET_SECONDS if self._pads else scan.BUDGET_SECONDS / 5
+
+    def short_batch(self) -> Any | None:
+        """A batch as short as the epoch's last, if that is short."""
+        facts = self.describe()
+        if facts and facts.epoch_samples and self._ends_short():
+            with contextlib.suppress(Exception):  # The dataset may work only inside a worker.
+                return self._fetch(self._full_indices[: facts.epoch_samples % facts.batch_size])
+        return None
+
+    def _fetch(self, indices: Any) -> Any:
+        loader = self.loader
+        return _DatasetKind.create_fetcher(
+            loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, False
+        ).fetch(indices)
+
+
+def _world_size() -> int:
+    has_group = dist.is_available() and dist.is_initialized()
+    return dist.get_world_size() if has_group else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized) or None
+    except (TypeError, NotImplementedError, OverflowError):
+        return None

@@ -1,0 +1,270 @@
+"""Tells the training loader from the others, makes it yield its worst batch, and ends its epoch early."""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import dataloader
+
+from autobs.core.protocol import Shard, Step
+from autobs.probe.data.loader_state import LoaderState
+from autobs.probe.data.shards import Shards
+from autobs.probe.patching import Hook, around, when_imported
+from autobs.probe.reporter import Reporter
+
+_BATCHES_OF_A_LATER_EVALUATION = 4
+
+
+class Loaders:
+    """Watches every DataLoader. Those whose batches are followed by a backward pass are the training loaders."""
+
+    def __init__(
+        self,
+        reporter: Reporter,
+        shared_folder: str,
+        before_draw: Callable[[], None],
+        on_draw: Callable[[], None],
+        on_held_out: Callable[[LoaderState], None],
+    ) -> None:
+        self._before_draw, self._on_held_out, self._shards = before_draw, on_held_out, Shards(reporter)
+        self._has_cut_training = False
+        self._reporter, self._shared_folder, self._on_draw = reporter, shared_folder, on_draw
+        self._states: list[LoaderState] = []
+        self._state_of: weakref.WeakKeyDictionary[Any, LoaderState] = weakref.WeakKeyDictionary()
+        self._datasets: set[int] = set()
+        self._pending: dict[LoaderState, weakref.ref[Any]] = {}  # Drawn from since the last backward pass.
+        self._order: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._created = self._backwards = self._steps = 0
+        self._in_step: list[LoaderState] = []  # The loaders that have fed the current optimizer step.
+        self._reported: list[LoaderState] = []
+        self._has_trained_in_step = self._opens_epoch = self._closes_epoch = self._spans_epochs = False
+        self._only_inferred = False  # The last batch has been through no forward pass with gradients.
+        self.main: LoaderState | None = None  # The training loader whose batches are counted.
+        self.drawing, self.drawing_seconds = 0, 0.0
+        self.epochs = 0
+        # The phases set these four to steer the loaders.
+        self.wants_worst = False
+        self.ends_epoch = False
+        self.feeds_short_batch = False
+        self.evaluation_batches = 0  # The most that a loader yields if it does not train, or 0 for all.
+        # The climb sets these two: what the main loader yields in place of its own batch, and how much larger it is.
+        self.replacement: Callable[[LoaderState], Any | None] | None = None
+        self.growth = 1.0
+        self._install()
+
+    @property
+    def queued_bytes(self) -> int:
+        queued = max((state.queued_bytes for state in self._states), default=0)
+        return int(queued * self.growth) if self.replacement else queued
+
+    @property
+    def other(self) -> LoaderState | None:
+        """The loader of the current batch, if it is not known to train."""
+        last = next(reversed(self._pending), None)
+        return last if last and not last.trains else None
+
+    def forward(self, with_gradients: bool) -> None:
+        self._only_inferred = not with_gradients
+        if not self.main:
+            self._report_likeliest()
+
+    def backward(self) -> None:
+        self._backwards += 1
+        if self._pending:
+            states = self._candidates()
+            for state in states:
+                state.trains = True
+            self._in_step += [state for state in states if state not in self._in_step]
+            if not self.main:
+                self._report(states)
+            self.main = self.main if self.main in states else states[0]
+            self._pending, self._only_inferred = {}, False
+        if self.main:
+            self._has_trained_in_step = True
+            self._closes_epoch |= self.main.is_at_end
+            # Prefetching hides which batch this pass was for, but a full one was among them if the passes are more.
+            self._reporter.update(only_short_batches=self._backwards <= self.main.short_batches)
+
+    def end_step(self, backwards: int) -> Step:
+        """Describe the optimizer step that has just been taken, after `backwards` backward passes."""
+        states = sorted(self._in_step, key=lambda state: state.order)
+        # A GAN has several backward passes for one batch, and a prefetcher draws ahead.
+        drawn = max((state.drawn_in_step for state in states), default=0)
+        closes_epoch = self._closes_epoch or bool(self.main and self.main.is_at_end)
+        step = Step(max(min(backwards, drawn or backwards), 1), self._opens_epoch, closes_epoch, self._spans_epochs)
+        self._steps += 1
+        # The first step may include a loader that the script only peeked at, and the second does not.
+        if states and (self._steps == 1 or (self._steps == 2 and set(states) <= set(self._reported))):
+            self._report(states)
+        for state in self._states:
+            state.drawn_in_step = 0
+        self._in_step = []
+        self._has_trained_in_step = self._opens_epoch = self._closes_epoch = self._spans_epochs = False
+        return step
+
+    def _candidates(self) -> list[LoaderState]:
+        """The loaders of the current batch. The one that the script created first is taken for the main one."""
+        # If an iterator is already gone, the script only peeked at the data, as next(iter(loader)) does.
+        living = [state for state, iterator in self._pending.items() if iterator() is not None]
+        return sorted(living, key=lambda state: state.order) or list(self._pending)[-1:]
+
+    def _report(self, states: list[LoaderState]) -> None:
+        self._reported = states
+        main, *others = (state.describe() for state in states)
+        keys = self._reporter.report.data_keys or (states[0].data_key,)
+        self._reporter.update(loader=main, other_loaders=tuple(filter(None, others)), data_keys=keys)
+
+    def _report_likeliest(self) -> None:
+        """Report the loader that probably trains, in case the trial dies before its first backward pass."""
+        states = [] if self._only_inferred else self._candidates()
+        main, *others = [state.describe() for state in states] or [None]
+        self._reporter.update(loader=main, other_loaders=tuple(filter(None, others)))
+
+    def _begin_epoch(self, iterator: Any, loader: Any) -> None:
+        if loader not in self._state_of:
+            name = f"{type(loader.dataset).__name__}.{len(self._states) if not self.main else 'later'}"
+            self._state_of[loader] = LoaderState(
+                loader, self._order.get(loader, self._created), os.path.join(self._shared_folder, name)
+            )
+            self._states.append(self._state_of[loader])
+        state = self._state_of[iterator] = self._state_of[loader]
+        if state.trains and state.drawn:
+            self.epochs += 1
+        # A script may create its loader anew for each epoch.
+        if self.main and (state is self.main or (self.main.is_at_end and not state.trains)):
+            self._opens_epoch = True
+            self._spans_epochs |= self._has_trained_in_step
+        self._shards.survey()
+        state.passes += not state.passes or state.drawn > 0  # Workers reset an iterator as it is created.
+        state.drawn, state.is_cut, state.is_exhausted = 0, False, False
+
+    def _draw(self, fetch: Hook, iterator: Any, state: LoaderState) -> Any:
+        self._before_draw()
+        self._reporter.update(short_batch_of=None)
+        if self._only_inferred:
+            self._pending, self._only_inferred = {}, False
+        if self._is_held_out(state):
+            self._on_held_out(state)
+        elif state is self.main:  # An evaluation that called no module is over.
+            self._pending = {
+                each: it for each, it in self._pending.items() if not (self._is_held_out(each) and each.is_at_end)
+            }
+        is_last = self._cut_if_due(state)
+        if state.is_cut and not is_last:
+            self._ended(state)
+            raise StopIteration
+        batch = state.short_batch() if is_last else None
+        was_pending = state in self._pending
+        self._pending[state] = weakref.ref(iterator)
+        if not self.main:
+            self._report_likeliest()
+        if batch is None:
+            try:
+                batch = self._worst_or(fetch(iterator), state)
+            except StopIteration:
+                state.is_exhausted = True
+                if not was_pending:
+                    del self._pending[state]
+                self._ended(state)
+                raise
+        state.saw_batch(batch)
+        if state.is_at_short_batch and (facts := state.describe()):
+            name = self._shards.name_of(state.loader)
+            self._reporter.update(short_batch_of=Shard(name, state.length, facts.epoch_samples, facts.batch_size))
+        if state is self.main:
+            self._reporter.update(scan=state.scanned)
+        self._on_draw()
+        other = self.replacement(state) if self.replacement and state is self.main else None
+        return batch if other is None else other
+
+    def _cut_if_due(self, state: LoaderState) -> bool:
+        """Returns whether one last batch comes first. All ranks get one, though it may be short on only some."""
+        has_more = state.length is None or state.drawn < state.length
+        if state.trains:
+            is_due, is_first = self.ends_epoch, not self._has_cut_training
+        else:
+            is_due = state.drawn >= self._most_batches(state) - 1 and state.drawn + 1 < (state.length or math.inf)
+            is_first = state.passes == 1
+        if state.is_cut or not is_due:
+            return False
+        if state.trains:
+            self.ends_epoch, self._has_cut_training = False, True
+        elif state.has_varying_costs:
+            self._reporter.update(evaluation_varies=True)
+        state.is_cut = True
+        self._reporter.update(was_cut=True)
+        return self.feeds_short_batch and is_first and has_more
+
+    def _most_batches(self, state: LoaderState) -> float:
+        if not self.evaluation_batches:
+            return math.inf
+        return self.evaluation_batches if state.passes == 1 else _BATCHES_OF_A_LATER_EVALUATION
+
+    def _worst_or(self, batch: Any, state: LoaderState) -> Any:
+        if state.trains:
+            is_due = self.wants_worst and not (self.replacement or (self.feeds_short_batch and state.ends_short_next))
+        else:
+            is_due = state.drawn == self._most_batches(state) - 2 and (state.length or 0) > state.drawn + 2
+        worst = state.worst_batch(self._reporter.tick) if is_due else None
+        return batch if worst is None else worst
+
+    def _is_held_out(self, state: LoaderState) -> bool:
+        """Whether the script turns to other data between its steps."""
+        main = self.main if self._steps else None
+        return bool(main and not state.trains and state.loader.dataset is not main.loader.dataset)
+
+    def _ended(self, state: LoaderState) -> None:
+        if state.trains:
+            self._reporter.update(has_ended_epoch=True)
+        elif not state.drawn:
+            self._shards.was_empty(state.loader)
+
+    def _install(self) -> None:
+        base = dataloader._BaseDataLoaderIter
+
+        @around(dataloader.DataLoader, "__init__")
+        def _created(create: Hook, loader: Any, *args: Any, **options: Any) -> None:
+            create(loader, *args, **options)
+            self._created += 1
+            self._shards.created(loader)
+            self._order[loader] = self._created
+            self._datasets.add(id(loader.dataset))
+            self._reporter.update(datasets=len(self._datasets))
+
+        def begin(original: Hook, iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
+            self._begin_epoch(iterator, loader)
+            original(iterator, loader, *args, **options)
+
+        around(base, "__init__", needed_to="see the batch size")(begin)
+        around(base, "_reset", needed_to="see a new epoch of persistent workers")(begin)
+
+        @around(base, "_next_index", needed_to="see the size of a batch sampler's batches")
+        def _indexed(next_index: Hook, iterator: Any) -> Any:
+            indices = next_index(iterator)
+            if iterator in self._state_of:
+                self._state_of[iterator].saw_indices(indices)
+            return indices
+
+        @around(base, "__next__", needed_to="try the worst batch or reach the evaluation")
+        def _drawn(fetch: Hook, iterator: Any) -> Any:
+            if self.drawing or iterator not in self._state_of:  # One loader may read from another.
+                return fetch(iterator)
+            self.drawing, start = self.drawing + 1, time.perf_counter()
+            try:
+                return self._draw(fetch, iterator, self._state_of[iterator])
+            finally:
+                self.drawing -= 1
+                self.drawing_seconds += time.perf_counter() - start
+
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            when_imported(f"{package}.loops.training_epoch_loop", self._validate_before_cut)
+
+    def _validate_before_cut(self, loops: Any) -> None:
+        """Lightning validates after the last batch that it expects, not when the loader ends."""
+
+        @around(loops._TrainingEpochLoop, "_should_check_val_fx", needed_to="reach the validation")
+        def _(is_due: Hook, loop: Any, *args: Any) -> Any:
+            return is_due(loop, *args) or (self.ends_epoch and loop.trainer.enable_validation)

@@ -1,0 +1,140 @@
+"""Finds the largest samples of a dataset, within a time budget.
+
+The ranks of a node each measure a share and leave it in a file, for one another and for later trials.
+"""
+
+import heapq
+import json
+import os
+import random
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from autobs.probe.data.hints import likely_largest
+from autobs.probe.data.shapes import measure
+
+BUDGET_SECONDS = 5.0
+_GLANCE_SAMPLES, _GLANCE_SECONDS = 64, 1.0
+_KEPT = 8192
+
+
+@dataclass
+class Findings:
+    """The largest samples that were found in one share of a dataset."""
+
+    seen: int = 0
+    largest: list[list[int]] = field(default_factory=list)  # A heap of [elements, index].
+    longest: dict[str, list[int]] = field(default_factory=dict)  # [length, index] for each axis.
+    varies: bool = False
+
+    def add(self, index: int, elements: int, axes: dict[str, int]) -> None:
+        self.varies = self.varies or bool(self.largest and elements != self.largest[0][0])
+        push = heapq.heappush if len(self.largest) < _KEPT else heapq.heappushpop
+        push(self.largest, [elements, index])
+        for axis, length in axes.items():
+            record = self.longest.setdefault(axis, [length, index])
+            if length != record[0]:
+                self.varies, self.longest[axis] = True, max(record, [length, index])
+        self.seen += 1
+
+
+def worst_indices(shares: Sequence[Findings], count: int) -> list[int]:
+    """The worst batch: the largest sample, the longest on each axis (they set the padding), then the next largest."""
+    axes = {axis for share in shares for axis in share.longest}
+    longest = [max(share.longest.get(axis, [0, 0]) for share in shares)[1] for axis in sorted(axes)]
+    largest = [index for _, index in sorted((pair for share in shares for pair in share.largest), reverse=True)]
+    indices = list(dict.fromkeys((*largest[:1], *longest, *largest)))
+    return [indices[place % len(indices)] for place in range(count)]
+
+
+def scan(dataset: Any, name: str, seconds_if_alike: float, tick: Callable[[], None]) -> list[Findings]:
+    """The findings of each measured share. `name` is the files' prefix."""
+    length, ranks = len(dataset), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if (from_table := _scan_arrow(dataset)) is not None:
+        return [from_table]
+    start = time.monotonic()
+
+    def share(label: str, indices: Callable[[], Sequence[int]], if_alike: float, if_varied: float) -> Findings:
+        def has_time() -> bool:
+            return time.monotonic() < start + (if_varied if findings.varies else if_alike)
+
+        path = f"{name}.{length}.{label}"
+        findings = _load(path, dataset) or Findings()
+        if not findings.seen and has_time():
+            for index in indices():
+                findings.add(index, *measure(dataset[index]))
+                tick()
+                if findings.seen >= 4 and not has_time():
+                    break
+            _save(path, findings)
+        return findings
+
+    def some(indices: range, count: int) -> Sequence[int]:
+        return random.Random(0).sample(indices, min(count, len(indices)))
+
+    def first_look() -> Sequence[int]:
+        return [*(likely_largest(dataset) if seconds_if_alike else ()), *some(range(length), _GLANCE_SAMPLES)]
+
+    glance = share("glance", first_look, _GLANCE_SECONDS, _GLANCE_SECONDS)
+    own, shares = int(os.environ.get("LOCAL_RANK", 0)), list[Findings]()
+    for part in (*range(own, ranks), *range(own)):
+        indices = range(part, length, ranks)
+        seconds = BUDGET_SECONDS if vary([glance, *shares]) else seconds_if_alike
+        # The order is random, because datasets are often sorted and time may run out.
+        shares.append(share(str(part), lambda of=indices: some(of, 1_000_000), seconds, BUDGET_SECONDS))  # type: ignore[misc]
+    # The shares hold the glance's samples again, so those do not count.
+    return [replace(glance, seen=0), *(findings for findings in shares if findings.seen)]
+
+
+def vary(shares: Sequence[Findings]) -> bool:
+    return any(share.varies for share in shares) or len({share.largest[0][0] for share in shares if share.largest}) > 1
+
+
+def _load(path: str, dataset: Any) -> Findings | None:
+    try:
+        with open(path) as file:
+            findings = Findings(**json.load(file))
+    except FileNotFoundError:
+        return None
+    # The order may differ between ranks or trials, as after an unseeded split.
+    checks = heapq.nlargest(3, findings.largest)
+    return findings if all(measure(dataset[index])[0] == size for size, index in checks) else None
+
+
+def _save(path: str, findings: Findings) -> None:
+    with open(f"{path}.{os.getpid()}", "w") as file:
+        json.dump(asdict(findings), file)
+    os.replace(file.name, path)
+
+
+def _scan_arrow(dataset: Any) -> Findings | None:
+    """Scan a Hugging Face dataset of plain lists. Arrow stores their lengths, so no sample has to be read."""
+    library: Any = sys.modules.get("datasets")
+    is_arrow = type(dataset) is getattr(library, "Dataset", None)
+    if not is_arrow or dataset.format["type"] == "custom":
+        return None
+    import numpy
+    import pyarrow
+    import pyarrow.compute
+
+    lengths = {}
+    for name in dataset.format["columns"] or dataset.column_names:
+        column = dataset.data.column(name)
+        item = getattr(column.type, "value_type", column.type)
+        if not pyarrow.types.is_primitive(item):  # It may be text that the collate function tokenises.
+            return None
+        if hasattr(column.type, "value_type"):
+            rows = slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()
+            lengths[name] = pyarrow.compute.list_value_length(column).fill_null(0).to_numpy()[rows]
+    if not lengths:
+        return None
+    totals = numpy.sum(list(lengths.values()), axis=0)
+    return Findings(
+        seen=len(totals),
+        largest=[[int(totals[index]), int(index)] for index in numpy.argsort(totals)[-_KEPT:]],
+        longest={name: [int(values.max()), int(values.argmax())] for name, values in lengths.items()},
+        varies=any(values.min() != values.max() for values in lengths.values()),
+    )

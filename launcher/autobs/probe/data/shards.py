@@ -1,0 +1,59 @@
+"""How many batches each of the script's loaders has on this rank, including those that it has yet to use."""
+
+import os
+import weakref
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import BatchSampler, IterableDataset
+
+from autobs.core.protocol import Shard
+from autobs.probe import libraries
+from autobs.probe.data.loader_state import length_of
+from autobs.probe.reporter import Reporter
+
+_MOST_LOADERS = 24
+
+
+class Shards:
+    """Names each loader by the line that creates it, which is the same on all ranks and in all trials."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._places: Counter[str] = Counter()
+        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._shards: dict[str, Shard] = {}
+
+    def created(self, loader: Any) -> None:
+        frame = next(
+            (each for each in libraries.calling_frames() if not libraries.is_library(each.f_code.co_filename)), None
+        )
+        place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "a library"
+        self._places[place] += 1
+        if self._places.total() <= _MOST_LOADERS:
+            self._names[loader] = place if self._places[place] == 1 else f"{place} (number {self._places[place]})"
+
+    def survey(self) -> None:
+        """This waits for the script's first iterator, since a sampler may not be ready when its loader is created."""
+        for loader, name in self._names.items():
+            if name not in self._shards:
+                self._shards[name] = _shard(loader, name)
+        self._reporter.update(shards=tuple(self._shards.values()))
+
+    def name_of(self, loader: Any) -> str:
+        return self._names.get(loader, "")
+
+    def was_empty(self, loader: Any) -> None:
+        if shard := self._shards.get(self.name_of(loader)):
+            self._shards[shard.name] = replace(shard, batches=0)
+            self.survey()
+
+
+def _shard(loader: Any, name: str) -> Shard:
+    sampler = loader._index_sampler
+    if isinstance(loader.dataset, IterableDataset):  # Its length may count the samples of all ranks and workers.
+        return Shard(name, None)
+    if type(sampler) is BatchSampler and (samples := length_of(sampler.sampler)):
+        return Shard(name, len(sampler), samples, sampler.batch_size, sampler.drop_last)
+    return Shard(name, length_of(sampler))

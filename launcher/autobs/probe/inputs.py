@@ -1,0 +1,76 @@
+"""Finds what a run depends on: the user's modules, the files and variables that it reads, and the libraries."""
+
+import glob
+import os
+import re
+import sys
+from collections import Counter
+from typing import Any
+
+from autobs.core import variables
+from autobs.core.records import digest
+from autobs.probe import environment, libraries
+from autobs.probe.reporter import Reporter
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin", ".py", ".args")
+_MOST_FILES = 200  # A dataset may consist of JSON files.
+_MOST_IN_A_FOLDER = 50  # So that a dataset leaves room for the files that come after it.
+_NUMBER = r"(?!.*local.rank)(.*=)?-?[\d.]+(e-?\d+)?"
+
+
+class Inputs:
+    """Notes what is read, from now until `collect` is called. Our own variables are reported at any time."""
+
+    def __init__(self, reporter: Reporter, scratch: str) -> None:
+        self._reporter, self._skipped = reporter, (libraries.OUR_FOLDER, scratch + os.sep, "/proc/", "/sys/", "/dev/")
+        self._in_folder: Counter[str] = Counter()
+        self._configs: set[str] = set()
+        self._before_batches: set[str] = set()
+        self._variables: set[str] = set()
+        self._is_watching, self.has_drawn = True, False
+        sys.addaudithook(self._audit)
+        environment.on_read(self._variable_read)
+
+    def collect(self) -> dict[str, Any]:
+        """The fields of the report."""
+        self._is_watching = False
+        modules = {path for path in libraries.user_files() if not path.startswith(self._skipped)}
+        packages = sorted({name for folder in sys.path for name in glob.glob("*.dist-info", root_dir=folder or ".")})
+        numbers = [word for word in sys.argv[1:] if re.fullmatch(_NUMBER, word)]  # A wrapper may have read them.
+        return {
+            "sources": tuple(sorted(self._configs | modules)),
+            "files_read": tuple(sorted(self._before_batches | modules)),
+            "environment_read": tuple(sorted(self._variables)),
+            "surroundings": digest(sys.version, packages, numbers),
+        }
+
+    def _variable_read(self, name: str) -> None:
+        if name in variables.ALL:
+            self._reporter.update(variables_read=tuple(sorted({*self._reporter.report.variables_read, name})))
+        elif self._is_watching and name not in self._variables and not _is_a_librarys_own_affair():
+            self._variables.add(name)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.listdir", "os.scandir") or not self._is_watching:
+            return
+        name = str(args[0])
+        is_config = name.endswith(_CONFIG_SUFFIXES) and len(self._configs) < _MOST_FILES
+        is_early = not (self.has_drawn or name.endswith(".pyc")) and len(self._before_batches) < _MOST_FILES
+        if (is_config or is_early) and (event != "open" or args[2] & os.O_ACCMODE == os.O_RDONLY):
+            name = os.path.abspath(name)
+            is_for_an_import = event != "open" and name in map(os.path.abspath, sys.path_importer_cache)
+            if not (is_for_an_import or libraries.is_library(name + os.sep) or name.startswith(self._skipped)):
+                self._configs.update([name] * is_config)
+                self._in_folder[folder := os.path.dirname(name)] += 1
+                self._before_batches.update([name] * (is_early and self._in_folder[folder] <= _MOST_IN_A_FOLDER))
+
+
+def _is_a_librarys_own_affair() -> bool:
+    """torch reads hundreds of switches for debugging, and any library reads some as it is imported."""
+    for frame in libraries.calling_frames():
+        path = frame.f_code.co_filename
+        if not libraries.is_library(path):
+            return False
+        if frame.f_code.co_name == "<module>" or "/torch/" in path:
+            return True
+    return False

@@ -1,0 +1,56 @@
+"""Tells the user's own modules and frames from those of libraries."""
+
+import contextlib
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType, ModuleType
+from typing import Any, cast
+
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    return tuple(f"{spell(folder)}/" for folder in folders for spell in (str, os.path.realpath))
+
+
+def is_library(file: str | None) -> bool:
+    """Whether `file` belongs to Python or an installed package. The user's own code must run in each trial."""
+    if not file or not os.path.isabs(file):
+        return True
+    return file.startswith(_library_folders()) or "/site-packages/" in file  # Clusters put some on PYTHONPATH.
+
+
+def user_modules() -> list[ModuleType]:
+    modules = (module for name, module in list(sys.modules.items()) if name.split(".")[0] != "autobs")
+    return [module for module in modules if not is_library(file_of(module))]
+
+
+def user_files() -> set[str]:
+    return set(filter(None, map(file_of, user_modules())))
+
+
+def file_of(module: object) -> str | None:
+    file = attributes_of(module).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """They are read in a way that runs none of its code, and so does not make a lazy module load."""
+    with contextlib.suppress(AttributeError, TypeError):
+        return cast(dict[str, Any], object.__getattribute__(value, "__dict__"))
+    return {}
+
+
+def calling_frames() -> Iterator[FrameType]:
+    """Those of the script and its libraries, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not frame.f_code.co_filename.endswith("probe/rank/run_script.py"):
+        if not frame.f_code.co_filename.startswith(OUR_FOLDER):
+            yield frame
+        frame = frame.f_back

@@ -1,0 +1,75 @@
+"""The phases that reach what the script does only after many steps."""
+
+import json
+import math
+from collections.abc import Iterator
+
+from autobs.core import names
+from autobs.core.protocol import Usage, Use
+from autobs.probe.phases.controls import Controls
+from autobs.probe.watching import numbers
+
+_STEPS_PAST_A_THRESHOLD = 4  # Three sightings show what a number behind it counts.
+
+
+def fixed_periods(trial: Controls, length: int) -> Iterator[None]:
+    """Nothing can bring these forward, so the script has to get there."""
+    periods = (
+        use for use in trial.watcher.uses if use.usage is Usage.FIXED_PERIOD and use.sightings[-1].number <= length
+    )
+    seconds = min(step.seconds or math.inf for step in trial.report.steps)
+    taken = len(trial.report.steps)
+    wanted = [math.ceil(use.sightings[-1].number / rate) + 2 for use in periods if (rate := _rate(trial, use))]
+    last = max((step for step in wanted if (step - taken) * seconds < trial.seconds_left), default=0)
+    while trial.any_rank(len(trial.report.steps) < last):
+        yield
+
+
+def thresholds(trial: Controls, length: int) -> Iterator[None]:
+    """Each number in turn pretends to be the counter's next value. The ranks may not all see the same numbers."""
+    for _ in range(length):
+        ahead = (json.dumps(each, separators=(",", ":")).replace(" ", r"\u0020") for each in _ahead(trial))
+        if not (of_all_ranks := trial.any_rank.gather(list(ahead))):
+            return
+        _, place, sources, number, now = min(map(json.loads, of_all_ranks))
+        trial.reporter.update(passing=place, was_cut=True, uses=trial.watcher.uses)
+        numbers.pretended[tuple(sources), number] = now
+        for _ in range(_STEPS_PAST_A_THRESHOLD):
+            yield
+        trial.reporter.update(passing="")
+
+
+def periodic_work(trial: Controls, length: int) -> Iterator[None]:
+    if trial.any_rank(any(use.usage is Usage.INTERVAL and _rate(trial, use) for use in trial.watcher.uses)):
+        trial.reporter.update(was_cut=True)
+        trial.watcher.hurry_intervals((len(trial.report.steps), trial.batches), trial.accumulation)
+        for _ in range(length):
+            yield
+        trial.watcher.restore_intervals()
+
+
+def _ahead(trial: Controls) -> Iterator[tuple[float, str, tuple[str, ...], int, int]]:
+    """The thresholds before the run's end: the steps to go, the place, the number's key, and the value that passes."""
+    growing = [(use, rate) for use in trial.watcher.uses if (rate := _rate(trial, use))]
+    steps_to = {use: (use.sightings[-1].number - use.sightings[-1].counter) / rate for use, rate in growing}
+    ends = [
+        use
+        for use, _ in growing
+        if use.usage in (Usage.LOOP, Usage.STOP)
+        or use.place in trial.config.final_thresholds
+        or names.suggest(f"{names.END}|{names.EPOCHS}", use.names)
+    ]
+    for use, rate in growing:
+        last = use.sightings[-1]
+        is_open = use.usage in (Usage.THRESHOLD, Usage.SPAN) and (use.names, last.number) not in numbers.pretended
+        is_an_end = any(set(use.names) & set(end.names) or 0 < steps_to[end] <= steps_to[use] + 2 for end in ends)
+        if use.names and is_open and steps_to[use] > 1 and not is_an_end:
+            yield steps_to[use], use.place, use.names, int(last.number), math.ceil(last.counter + rate)
+
+
+def _rate(trial: Controls, use: Use) -> float:
+    """By how much the counter grows in a step, or 0 if it does not, or the number is no constant."""
+    first, *_, last = (use.sightings * 2)[: max(min(len(use.sightings), 4), 2)]
+    if first.number != last.number or last.counter <= first.counter or first.epoch != last.epoch:
+        return 0
+    return (last.counter - first.counter) / (last.batches - first.batches) * trial.accumulation

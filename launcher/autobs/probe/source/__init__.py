@@ -1,0 +1,1 @@
+"""What only the user's source can tell. It raises doubts, and never lets a batch grow."""

@@ -1,0 +1,38 @@
+"""Finds the names that the script takes from its config's file name, for files that it will write after the trial."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from autobs.core.protocol import COPY_TAG
+from autobs.probe import libraries
+from autobs.probe.watching.holders import slots
+
+_CUTS = r"\.(stem|name|with_suffix|removesuffix)\b|\.rsplit\(.*\[0]|\.split\(./|\.replace\(.\.\w|\[:-\d"
+_ONLY_TELLS = r"\s*(#|print\(|log\w*\.(info|debug|warning)\()"
+
+
+def derived() -> Iterator[str]:
+    """Each is a name that the running script holds, or a piece of its source that will make one."""
+    if not (copy := re.search(rf"{re.escape(COPY_TAG)}\w+\.\w+", " ".join(sys.argv))):
+        return
+    holders = set()
+    for name, text in (
+        (slot.name, str(slot.value)) for slot in slots() if issubclass(type(slot.value), str | PurePath)
+    ):
+        if copy[0] in text and re.fullmatch(r"\w+", name):
+            holders.add(name)
+        # A text with spaces is a message or a command line.
+        if copy[0].rpartition(".")[0] in text and not (re.search(r"\s", text) or os.path.isfile(text)):
+            yield text[:200]
+    holder = rf"\b({'|'.join(holders)})\b"
+    naming = rf"{holder}\W{{0,3}}({_CUTS})|basename\(.*{holder}|splitext\(.*{holder}.*\)\[0]"
+    for path in libraries.user_files() if holders else ():
+        with contextlib.suppress(OSError):
+            lines = Path(path).read_text(errors="replace").splitlines()
+            yield from (
+                line.strip()[:200] for line in lines if re.search(naming, line) and not re.match(_ONLY_TELLS, line)
+            )

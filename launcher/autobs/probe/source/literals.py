@@ -1,0 +1,111 @@
+"""Finds the limits and periods in the running loop, since a literal or a local variable cannot be watched."""
+
+import ast
+import contextlib
+import functools
+import inspect
+import linecache
+import os
+import re
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from autobs.core.protocol import Usage, Use
+from autobs.probe import libraries
+from autobs.probe.watching.numbers import Watched
+
+_WORK = r"eval|valid|test|sampl|generat|predict|infer|no_grad|render|rand|resize|interpolat"
+_NO_WORK = r"log|print|progress|display|format|meter|status|time|sav(e|ing)|checkpoint"
+# An expression of these parts only looks values up, so evaluating it again changes nothing.
+_PLAIN = ast.Name | ast.Attribute | ast.Subscript | ast.Constant | ast.BinOp | ast.operator | ast.Load
+
+
+def find() -> Iterator[tuple[Use, float, float]]:
+    """Each with its number and its counter. A comparison comes both ways round."""
+    for frame in libraries.calling_frames():
+        path, code = frame.f_code.co_filename, frame.f_code
+        loops = () if libraries.is_library(path) else _loops_in(path)
+        running = (
+            each for each in loops if code.co_firstlineno <= each.lineno <= frame.f_lineno <= (each.end_lineno or 0)
+        )
+        for branch in _branches(next(running, ast.Pass()), frame):
+            for usage, number, counter in _operands(branch, frame):
+                value, place = _value(frame, number), f"{os.path.basename(path)}:{branch.lineno}"
+                if value and value > 1 and (usage is Usage.STOP or not isinstance(value, Watched)):
+                    names = getattr(value, "names", ()) or (_last_name(number),)
+                    yield Use(place, usage, names), value, _value(frame, counter) or 0
+
+
+def _branches(node: ast.AST, frame: FrameType) -> Iterator[ast.If | ast.While]:
+    """Those that no setting has switched off."""
+    if isinstance(node, ast.If | ast.While):
+        is_and = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+        if any(_value(frame, part) is False for part in getattr(node.test, "values", ()) if is_and):
+            return
+        if _value(frame, node.test) is False:
+            yield from (branch for child in node.orelse for branch in _branches(child, frame))
+            return
+        yield node
+    for child in ast.iter_child_nodes(node):
+        yield from _branches(child, frame) if isinstance(child, ast.stmt) else ()
+
+
+def _operands(branch: ast.If | ast.While, frame: FrameType) -> Iterator[tuple[Usage, ast.expr, ast.expr]]:
+    for node in ast.walk(branch.test):
+        if isinstance(node, ast.Compare) and (isinstance(branch, ast.While) or any(map(_leaves, branch.body))):
+            yield Usage.STOP, node.comparators[0], node.left
+            yield Usage.STOP, node.left, node.comparators[0]
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and _is_work(branch, frame):
+            yield Usage.FIXED_PERIOD, node.right, node.left
+
+
+def _leaves(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    is_exit = isinstance(call, ast.Call) and _last_name(call.func) == "exit"
+    return is_exit or isinstance(statement, ast.Break | ast.Return | ast.Raise)
+
+
+def _is_work(branch: ast.If | ast.While, frame: FrameType) -> bool:
+    calls = [node.func for statement in branch.body for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    names = [_last_name(call).lower() for call in calls]
+    return {"step", "backward", "zero_grad"}.isdisjoint(names) and any(
+        re.search(_WORK, name) or (_is_own_code(call, frame) and not re.search(_NO_WORK, name))
+        for call, name in zip(calls, names, strict=True)
+    )
+
+
+def _is_own_code(call: ast.expr, frame: FrameType) -> bool:
+    owner = call.value if isinstance(call, ast.Attribute) else call
+    found = frame.f_locals.get(owner.id, frame.f_globals.get(owner.id)) if isinstance(owner, ast.Name) else None
+    if isinstance(call, ast.Attribute):
+        found = inspect.getattr_static(found, call.attr, None)
+    if inspect.isfunction(found):
+        return not libraries.is_library(inspect.unwrap(found).__code__.co_filename)
+    return isinstance(found, torch.nn.Module)
+
+
+def _value(frame: FrameType, node: ast.expr) -> Any:
+    """None if it is not plain, or is no number yet."""
+    if all(isinstance(part, _PLAIN) for part in ast.walk(node)):
+        with contextlib.suppress(Exception):
+            found = eval(compile(ast.Expression(node), "<loop>", "eval"), frame.f_globals, frame.f_locals)
+            return found if isinstance(found, int | float) and abs(found) < 1e15 else None
+    return None
+
+
+def _last_name(node: ast.expr) -> str:
+    if isinstance(node, ast.Subscript):
+        return str(getattr(node.slice, "value", ""))
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+@functools.cache
+def _loops_in(path: str) -> list[ast.For | ast.While]:
+    """The outer ones come first."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        tree = ast.parse("".join(linecache.getlines(path)))
+        return [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
+    return []

@@ -1,0 +1,27 @@
+"""Turns an exception into a Failure for the launcher, without the probe's own frames."""
+
+import os
+import re
+import traceback
+
+from autobs.core import oom
+from autobs.core.protocol import Failure, Resource
+
+_OUR_FILES = os.path.dirname(__file__) + "/"
+
+
+def failure_of(error: BaseException, in_use: int = 0) -> Failure:
+    shown = traceback.TracebackException.from_exception(error)
+    if error.__traceback__ is None:  # It is only just being raised.
+        shown.stack = traceback.extract_stack()
+    link: traceback.TracebackException | None = shown
+    while link:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_OUR_FILES)]
+        link = link.__cause__ or link.__context__
+    lines = [line for line in "".join(shown.format_exception_only()).splitlines() if line[:1].strip()]
+    # An error from a loader worker or a spawned rank quotes that process's traceback, which ends with the real one.
+    summary = lines[-1 if any("Traceback (most recent" in line for line in lines) else 0][:400]
+    text = "".join(shown.format())
+    resource = Resource.SHARED_MEMORY if re.search(r"/dev/shm|shared memory|Bus error", summary) else Resource.MEMORY
+    wanted = in_use + oom.requested_bytes(text)
+    return Failure(oom.classify(error), summary, text, wanted_bytes=wanted, resource=resource)

@@ -1,0 +1,53 @@
+"""Tells when the script evaluates: it runs its model without gradients, or draws data that it does not train on."""
+
+from typing import Any
+
+from autobs.core.protocol import Stage
+from autobs.probe.data import shapes
+from autobs.probe.data.loader_state import LoaderState, length_of
+from autobs.probe.memory.meter import Meter
+from autobs.probe.reporter import Reporter
+
+_MOST_MEASURED_BATCHES = 256
+
+
+class Evaluation:
+    """Reports evaluation, and measures what each of its batches costs."""
+
+    def __init__(self, reporter: Reporter, meter: Meter) -> None:
+        self._reporter, self._meter = reporter, meter
+        self._kinds: set[object] = set()
+        self._drawn_from: LoaderState | None = None
+        self._calls = self._inputs = self._allocated = 0  # For the current batch.
+
+    @property
+    def kinds(self) -> int:
+        """How many different ones have come since the first step."""
+        return len(self._kinds)
+
+    def batch_wanted(self, state: LoaderState) -> None:
+        """The script draws from a loader that it has not trained on. Its evaluation may call no module at all."""
+        allocated = self._meter.gpus.total_allocated()
+        if state.drawn and state.passes == 1 and len(state.costs) < _MOST_MEASURED_BATCHES:
+            state.costs.append((self._calls, self._inputs, state.last_bytes, allocated - self._allocated))
+        self._calls, self._inputs, self._allocated, self._drawn_from = 0, 0, allocated, state
+        self._reporter.update(stage=Stage.EVALUATING, eval_batch_size=state.batch_size)
+        self._meter.glance()
+
+    def forward(self, state: LoaderState | None, inputs: Any) -> None:
+        self._calls += 1
+        self._inputs += shapes.element_count(inputs)
+        size = state.batch_size if state else next(iter(shapes.extents(inputs)), None)
+        self._reporter.update(stage=Stage.EVALUATING, eval_batch_size=size)
+        self._saw(state)
+
+    def training_goes_on(self) -> None:
+        """Only now is it clear that the script did not train on the last loader."""
+        state, self._drawn_from = self._drawn_from, None
+        if state and state.drawn and not state.trains:
+            self._saw(state)
+
+    def _saw(self, state: LoaderState | None) -> None:
+        self._reporter.update(evaluated=True)
+        if self._reporter.report.steps:
+            self._kinds.add(state and (type(state.loader.dataset), length_of(state.loader.dataset)))

@@ -1,0 +1,74 @@
+"""Writes down each optimizer step. The planner alone says what the steps mean."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from autobs.core.protocol import Phase, Step
+from autobs.probe.data import shapes
+from autobs.probe.phases.controls import Controls
+from autobs.probe.source import literals
+from autobs.probe.training.param_groups import ParamGroups
+from autobs.probe.watching.schedulers import Schedulers
+
+# These may take hundreds of steps, and say nothing new about the schedule.
+_LONG_PHASES = (Phase.CLIMB, Phase.SHAPES, Phase.FIXED_PERIODS, Phase.EPOCH_COUNT)
+
+
+class Recorder:
+    """Gathers what happens between two steps."""
+
+    def __init__(self, trial: Controls) -> None:
+        self._trial, self._schedulers = trial, Schedulers()
+        self.groups = ParamGroups(trial.reporter, self._schedulers.peak_factor)
+        self._batches = self._inputs = self._allocated = 0
+        self._allocated_before: int | None = None
+        self._began: float | None = None
+
+    def forward(self, inputs: Any) -> None:
+        self._inputs = max(self._inputs, shapes.element_count(inputs))
+        if self._allocated_before is None and self._trial.phase in (Phase.WATCH, Phase.SHAPES):
+            self._allocated_before = self._trial.meter.gpus.total_allocated()
+
+    def backward_ended(self) -> None:
+        if self._allocated_before is not None:
+            self._allocated = max(self._allocated, self._trial.meter.gpus.total_allocated() - self._allocated_before)
+        self._allocated_before = None
+
+    def cycle_ended(self, backwards: int) -> Step:
+        """A step was taken or skipped."""
+        trial = self._trial
+        step = trial.loaders.end_step(backwards)
+        self._batches += step.batches
+        trial.reporter.update(epochs=trial.report.epochs + step.opens_epoch)
+        trial.meter.old_buckets.release()
+        trial.meter.gpus.stepped()
+        return step
+
+    def stepped(self, backwards: int, optimizer: int, evaluations: int) -> None:
+        trial, is_brief = self._trial, self._trial.phase not in _LONG_PHASES
+        trial.meter.gpus.synchronize()
+        seconds = 0.0 if self._began is None else time.perf_counter() - self._began
+        step = self.cycle_ended(backwards)
+        with trial.watcher.looking_away():
+            for found in (*literals.find(), *self._schedulers.lengths()) if is_brief else ():
+                trial.watcher.saw(*found)
+        trial.watcher.stepped(self._batches, trial.report.epochs)
+        trial.reporter.add_step(
+            replace(
+                step,
+                phase=trial.phase,
+                epoch=trial.report.epochs,
+                optimizer=optimizer,
+                lrs=self.groups.lrs if is_brief else (),
+                seconds=seconds,
+                peak_bytes=0 if trial.phase is Phase.CLIMB else trial.meter.peak(with_workers=not trial.is_timing),
+                inputs=self._inputs,
+                allocated_bytes=self._allocated,
+                evaluations=evaluations,
+            )
+        )
+        self._inputs, self._allocated, self._allocated_before = 0, 0, None
+
+    def start_clock(self) -> None:
+        self._began = time.perf_counter()

@@ -1,0 +1,68 @@
+"""Finds the values that the running script holds in its namespaces, configs and objects. No code of its runs."""
+
+import argparse
+import dataclasses
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from autobs.probe import libraries
+
+_CLOSED = (
+    type, types.ModuleType, types.FunctionType, argparse.ArgumentParser, torch.Tensor, torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler, torch.utils.data.Dataset, torch.utils.data.DataLoader,
+)  # fmt: skip
+_CONTAINERS = (Mapping, list, tuple, argparse.Namespace, types.SimpleNamespace)
+_DEEPEST, _LONGEST_LIST, _MOST_ITEMS, _MOST_VALUES = 7, 64, 1000, 50_000
+
+
+class Slot(NamedTuple):
+    """A place that holds a value."""
+
+    holder: dict[Any, Any] | None  # None for a local variable or a list's item, which are only read.
+    key: Any
+    value: Any
+    name: str
+    is_own: bool  # It is in the user's own objects or configs, and not in the workings of a library.
+
+
+def slots() -> Iterator[Slot]:
+    """The nearest to the calling frames come first."""
+    queue: deque[tuple[Slot, int]] = deque()
+    for frame in libraries.calling_frames():
+        is_own = not libraries.is_library(frame.f_code.co_filename)
+        if is_own:
+            queue += ((Slot(frame.f_globals, key, value, key, True), 0) for key, value in frame.f_globals.items())
+        queue += ((Slot(None, key, value, key, is_own), 0) for key, value in frame.f_locals.items())
+    visited = set()
+    for _ in range(_MOST_VALUES):
+        if not queue:
+            return
+        slot, depth = queue.popleft()
+        yield slot
+        if depth < _DEEPEST and id(slot.value) not in visited and not slot.name.startswith("__"):
+            visited.add(id(slot.value))
+            queue += ((inner, depth + 1) for inner in _inside(slot))
+
+
+def _inside(slot: Slot) -> Iterator[Slot]:
+    value, kind = slot.value, type(slot.value)
+    if issubclass(kind, (int, *_CLOSED)):
+        return
+    if kind in (list, tuple):
+        items = value if len(value) <= _LONGEST_LIST else ()
+        yield from (slot._replace(holder=None, value=item) for item in items)
+        return
+    is_of_library = libraries.is_library(libraries.file_of(sys.modules.get(kind.__module__)))
+    is_own = slot.is_own and (issubclass(kind, _CONTAINERS) or dataclasses.is_dataclass(kind) or not is_of_library)
+    for holder in (value, libraries.attributes_of(value)):
+        if issubclass(type(holder), dict) and dict.__len__(holder) <= _MOST_ITEMS:
+            for key, item in list(dict.items(holder)):
+                if key in ("_val", "_content"):  # OmegaConf wraps each value in a node.
+                    yield slot._replace(holder=holder, key=key, value=item)
+                elif type(key) is str and key not in ("_modules", "_parameters"):
+                    yield Slot(holder, key, item, key, is_own)

@@ -1,0 +1,97 @@
+"""A whole number that tells what it is compared with or divided into, and that can pretend to be another.
+
+Python gives a subclass's reflected method the first turn, so `step >= args.start` calls one of ours. Native code
+and arithmetic with a float on the left see a plain number.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+from autobs.core.protocol import Usage
+from autobs.probe import environment
+from autobs.probe.patching import Hook, around, when_imported
+
+# These methods check a value's exact type.
+_STRICT = (
+    ("yaml.representer", "BaseRepresenter", "represent_data"),
+    ("ruamel.yaml.representer", "BaseRepresenter", "represent_data"),
+    ("omegaconf.nodes", "ValueNode", "_set_value"),
+)
+
+
+class Watched(int):
+    """`names` are the settings that it comes from. Sums, differences, products and quotients keep them."""
+
+    names: tuple[str, ...]
+    __hash__ = int.__hash__
+
+    def __new__(cls, value: int, names: tuple[str, ...] = ()) -> Self:
+        number = super().__new__(cls, value)
+        number.names = names
+        return number
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    @property
+    def key(self) -> "Key":
+        """It is the same for a number that the script computes anew at each step."""
+        return self.names, int(self)
+
+
+Key = tuple[tuple[str, ...], int]
+pretended: dict[Key, int] = {}
+listener: Callable[[Usage, Watched, float, FrameType], None] | None = None
+
+
+def plain(value: Any) -> Any:
+    return int(value) if isinstance(value, Watched) else value
+
+
+def spare_strict_libraries() -> None:
+    def unwatched(method: Hook, owner: Any, value: Any = None, *args: Any, **options: Any) -> Any:
+        return method(owner, plain(value), *args, **options)
+
+    for module, kind, name in _STRICT:
+        when_imported(module, lambda found, k=kind, n=name: around(getattr(found, k), n)(unwatched))  # type: ignore[misc]
+
+
+def _operate(apply: Hook, usage: Usage | None, left: Any, right: Any) -> Any:
+    if not (isinstance(left, int | float) and isinstance(right, int | float)):
+        return NotImplemented
+    if environment.is_compiling():
+        return apply(plain(left), plain(right))
+    if listener and usage:
+        if isinstance(right, Watched):
+            listener(usage, right, plain(left), sys._getframe(2))
+        if isinstance(left, Watched) and (usage is Usage.THRESHOLD or apply is operator.sub):
+            listener(usage, left, plain(right), sys._getframe(2))
+    result = apply(
+        *(pretended.get(each.key, int(each)) if isinstance(each, Watched) else each for each in (left, right))
+    )
+    if type(result) is not int or usage is Usage.INTERVAL:
+        return result
+    return Watched(result, tuple(sorted({*getattr(left, "names", ()), *getattr(right, "names", ())})))
+
+
+def _define(name: str, usage: Usage | None) -> None:
+    apply = getattr(operator, name)
+    setattr(Watched, f"__{name}__", lambda self, other: _operate(apply, usage, self, other))
+    if usage is not Usage.THRESHOLD:
+        setattr(Watched, f"__r{name}__", lambda self, other: _operate(apply, usage, other, self))
+
+
+for _names, _usage in (
+    ("lt le gt ge eq ne", Usage.THRESHOLD),
+    ("sub truediv floordiv", Usage.SPAN),
+    ("mod", Usage.INTERVAL),
+    ("add mul", None),
+):
+    for _name in _names.split():
+        _define(_name, _usage)
