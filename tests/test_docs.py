@@ -51,4 +51,4 @@ def test_the_goal_in_contributing_works(monkeypatch):
     row = re.search(r"```python\n(.*)", PAGES[1].read_text())[1]
     monkeypatch.setitem(goals.GOALS, *eval(f"{{{row}}}", vars(goals)).popitem())
     plan = FakeScript().plan(goal="modest")
-    assert (plan.batch_size, plan.limited_by) == (32, "four times the default")
+    assert (plan.batch_size, plan.limited_by) == (32, "--goal modest")

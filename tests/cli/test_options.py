@@ -37,7 +37,7 @@ def test_the_command_line_wins_then_variables_then_files(folder):
         b'\xef\xbb\xbfnproc = "8"\r\nlr_scaling = "Linear"\r\nmemory_limit = "2 GiB"\r\n',
         'nproc\xa0=\xa08\xa0\n\xa0lr-scaling = "linear"\nmemory-limit = "2\xa0GiB"'.encode(),
         b'[tool.autobs] # cafe\nNPROC = 8.0\nlr-scaling = " LINEAR "\nmemory-limit = "2g"',
-        'nproc_per_node = 8\nlr-scaling = "linear"\nmemory-limit = 2147483648'.encode(),
+        b'nproc_per_node = 8\nlr-scaling = "linear"\nmemory-limit = 2147483648',
     ],
 )
 def test_a_file_as_people_save_it(folder, saved):

@@ -237,10 +237,14 @@ def test_a_function_that_waits_for_the_gpu_gets_a_hint(run_program):
 
 
 @pytest.mark.gpu
-def test_checkpointing_is_captured_or_named_as_the_cause(run_program):
-    output = run_program("checkpointed.py")
-    assert "captured: True" in output or ("activation checkpointing" in output and ".item()" not in output)
-    assert "trains without a graph" in output
+def test_checkpointing_that_saves_no_random_state_is_captured(run_program):
+    assert "captured: True" in run_program("checkpointed.py")
+
+
+@pytest.mark.gpu
+def test_checkpointing_that_cannot_save_the_random_state_is_named_as_the_cause(run_program):
+    output = run_program("checkpointed.py", "refuses")
+    assert "trains without a graph" in output and "activation checkpointing" in output and ".item()" not in output
 
 
 @pytest.mark.gpu

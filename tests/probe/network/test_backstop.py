@@ -123,7 +123,7 @@ def stand_in(project, name):
 
 
 @pytest.mark.parametrize(
-    "start", [[], pytest.param(["torchrun", "--standalone"], marks=slow)], ids=["script", "command"]
+    "start", [[], pytest.param(["torchrun", "--standalone"], marks=[slow, pytest.mark.cold])], ids=["script", "command"]
 )
 def test_other_programs_download_and_do_not_upload(project, server, start):
     server.routes = {"GET /data": "content", "POST /aws": "shard"}

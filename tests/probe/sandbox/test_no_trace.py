@@ -55,6 +55,7 @@ FILE_CALLS = """
 """
 
 
+@pytest.mark.cold
 def test_a_trial_sees_its_own_writes_and_nobody_else_does(project, sandbox):
     for name, text in {"notes.txt": "mine", "old/a.txt": "a", "old/inner/b.txt": "b", "doomed/c.txt": "c"}.items():
         project.write(name, text)

@@ -1,6 +1,7 @@
 """The batches of Azure's storage, which the empty answer of the backstop does not satisfy."""
 
 from collections.abc import AsyncIterator
+from http import HTTPStatus
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -27,4 +28,7 @@ def guard_async_batches(module: ModuleType) -> None:
 
 
 def _parts(requests: tuple[Any, ...]) -> list[Any]:
-    return [SimpleNamespace(request=each, status_code=_ACCEPTED, reason="Accepted", headers={}) for each in requests]
+    return [
+        SimpleNamespace(request=each, status_code=HTTPStatus.ACCEPTED, reason="Accepted", headers={})
+        for each in requests
+    ]
