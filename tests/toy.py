@@ -29,6 +29,7 @@ size, lr = args.batch_size, args.lr  # <settings>
 
 dist.init_process_group("gloo")  # <group>
 torch.manual_seed(0)
+torch.multiprocessing.set_start_method("fork", force=True)  # Any other would run this file again in each worker.
 dataset = list(torch.randn(args.samples, 4))  # <dataset>
 loader = DataLoader(dataset, size, sampler=DistributedSampler(dataset, shuffle=False))  # <loader>
 network = nn.Linear(4, 1)  # <network>

@@ -89,3 +89,13 @@ def test_a_step_budget_takes_two_trials(plain, check):
     plain.toy(options="parser.add_argument('--until', type=int, default=2000)", step=check)
     plan = plain.plan("train.py", *LIMIT, "--", "--samples", 100_000)
     assert script_args(plan)[2:] == ["--batch-size=16", "--lr=0.014142136", "--until=1000"] and len(plan["trials"]) == 2
+
+
+@slow
+def test_a_point_that_is_derived_from_the_budget_is_not_its_end(plain):
+    step = (
+        "if step >= args.max_steps - round(0.65 * args.max_steps): seen['late'] = 1\nif step == args.max_steps: break"
+    )
+    plain.toy(options="parser.add_argument('--max-steps', type=int, default=5000)", step=step)
+    plan = plain.plan("train.py", *LIMIT, "--", "--samples", 100_000)
+    assert (plan["default_total_steps"], plan["batch_size"], plan["total_steps"]) == (5000, 24, 1667)

@@ -75,14 +75,14 @@ def test_two_jobs_on_the_same_nodes_one_with_a_smaller_node(project, submit):
 
 def test_a_requeued_job_is_warned_and_keeps_its_plan(project, submit):
     step = """
-        if step == 15 and "SLURM_RESTART_COUNT" not in os.environ:
+        if step == 100 and "SLURM_RESTART_COUNT" not in os.environ:
             signal.signal(signal.SIGUSR1, lambda *_: open(f"saved{rank}", "w"))
             open(f"running{rank}", "w")
             while True:
                 signal.pause()
     """
     project.toy(top="import signal", step=step)
-    job = submit("requeue", *UP_TO_32, "--no-cache", "--", "--samples", 4096, sbatch=["--gpus-per-node=1"])
+    job = submit("requeue", *UP_TO_32, "--no-cache", "--", "--samples", 8192, sbatch=["--gpus-per-node=1"])
     wait_for(lambda: "trial 1" in job.log)
     project.run("scancel", "--signal=USR1", job.id)  # During the search.
     wait_for(lambda: len(list(project.root.glob("running*"))) == 2)

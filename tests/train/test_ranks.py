@@ -4,6 +4,7 @@ import pytest
 import torch
 
 pytestmark = pytest.mark.xdist_group("ranks")  # One worker then starts the ranks for all of these.
+needs_fsdp_on_cpu = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="torch is too old")
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_ranks_agree_on_the_fastest_size_of_the_slowest(ranks):
     assert ranks["fastest"] == (4, 4)
 
 
-@pytest.mark.parametrize("wrapper", ["DDP", "FSDP"])
+@pytest.mark.parametrize("wrapper", ["DDP", pytest.param("FSDP", marks=needs_fsdp_on_cpu)])
 def test_a_wrapped_model_trains_as_if_there_had_been_no_search(ranks, wrapper):
     for seen in ranks[f"search under {wrapper}"]:
         assert seen["got"] == pytest.approx(seen["expected"])

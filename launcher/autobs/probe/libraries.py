@@ -1,7 +1,6 @@
 """Tells the user's own modules and frames from those of libraries."""
 
 import contextlib
-import functools
 import os
 import site
 import sys
@@ -13,17 +12,19 @@ from typing import Any, cast
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    return tuple(f"{spell(folder)}/" for folder in folders for spell in (str, os.path.realpath))
+# This cannot wait for its first use: sysconfig may read variables, and our hook for those asks `is_library`.
+_LIBRARY_FOLDERS = tuple(
+    f"{spell(folder)}/"
+    for folder in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    for spell in (str, os.path.realpath)
+)
 
 
 def is_library(file: str | None) -> bool:
     """Whether `file` belongs to Python or an installed package. The user's own code must run in each trial."""
     if not file or not os.path.isabs(file):
         return True
-    return file.startswith(_library_folders()) or "/site-packages/" in file  # Clusters put some on PYTHONPATH.
+    return file.startswith(_LIBRARY_FOLDERS) or "/site-packages/" in file  # Clusters put some on PYTHONPATH.
 
 
 def user_modules() -> list[ModuleType]:

@@ -12,6 +12,7 @@ slow = pytest.mark.slow
 TELLS = "import urllib.request; answer = urllib.request.urlopen(os.environ['URL'] + '/hook', b'{}').read()"
 
 
+@pytest.mark.frameworks
 def test_no_client_writes_and_each_reads(tried, server):
     server.routes = {"GET /data": "content", "POST /(login|graphql)": "granted", "PUT /latest/api/token": "granted"}
     plan = tried("""

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autobs
 
-model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout()).cuda()
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).cuda()
 refuses, get_rng_state = "refuses" in sys.argv, torch.cuda.get_rng_state
 
 

@@ -164,8 +164,11 @@ seen = {
     "fastest sizes": sizes_for_100_samples(),
     "fastest OOM": error_of(lambda: autobs.fastest_batch_size(exhaust_memory)),
     "search under DDP": training_after_a_search(DistributedDataParallel),
-    "search under FSDP": training_after_a_search(lambda net: fully_shard(net, mesh=init_device_mesh("cpu", (2,)))),
     "captured": captured(),
 }
+if hasattr(torch.cpu.Stream, "record_event"):
+    seen["search under FSDP"] = training_after_a_search(
+        lambda net: fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
+    )
 torch.save(seen, f"{sys.argv[1]}/{RANK}.pt")
 dist.destroy_process_group()

@@ -115,7 +115,8 @@ def _count(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Evidenc
     )
     # A limit that comes from no setting is a constant, until a trial shows otherwise.
     is_derived = kind not in (Kind.BUDGET, Kind.DOUBT) or any(_is_named_by(s, use.names) for s in evidence.settings)
-    follows = not has_stayed and (counts_samples or is_derived or any(each.growth != first.growth for each in seen))
+    growths = {each.growth / (each.accum if role is Role.BATCHES else 1) for each in seen}
+    follows = not has_stayed and (counts_samples or is_derived or len(growths) > 1)
     steps = at_first if follows else first.count.steps * (first.accum / own_accum if role is Role.BATCHES else 1)
     return Count(kind, steps, None, role, use.place, follows, has_stayed)
 
@@ -142,9 +143,13 @@ def _kind(seen: Sequence[_Seen], setting: Setting | None) -> Kind:
     has_ended = any(each.trial.final_threshold == use.place and each.trial.report.has_ended for each in seen)
     if use.usage is Usage.INTERVAL:
         return Kind.INTERVAL
-    if use.usage is Usage.SPAN or (
-        use.usage is Usage.THRESHOLD and not (has_ended or names.suggest(names.END, use.names))
-    ):
+    # The script may derive a point from its budget, such as the start of the last third.
+    is_a_part = any(
+        set(other.use.names) & set(use.names) and other.steps > seen[0].count.steps + _SLACK
+        for other in seen[0].trial.step_counts
+    )
+    is_an_end = has_ended or (names.suggest(names.END, use.names) and not is_a_part)
+    if use.usage is Usage.SPAN or (use.usage is Usage.THRESHOLD and not is_an_end):
         return Kind.POINT
     if any(each.count.restarts for each in seen) or (use.usage is Usage.LOOP and counters.outer_loops(report)):
         return Kind.EPOCH_LENGTH

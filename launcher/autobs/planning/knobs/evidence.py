@@ -6,7 +6,6 @@ from functools import cached_property
 
 from autobs.core.arguments import Setting, may_be_a_value, setting_named, typed_settings, words
 from autobs.core.protocol import Report
-from autobs.planning.candidate import Role
 from autobs.planning.options import Options
 from autobs.planning.task import Task, templates
 from autobs.planning.trials.trial import Trial
@@ -54,10 +53,6 @@ class Evidence:
     def replicas(self) -> int:
         """The same for the whole job."""
         return self.world_size * self.trial_replicas // self.trial_ranks if self.trials else self.world_size
-
-    def testing(self, role: Role) -> list[Trial]:
-        """The experiments on `role`."""
-        return [trial for trial in self.trials if trial.tests is role]
 
     def is_named(self, setting: Setting, pattern: str) -> bool:
         """Whether its name suggests a role. The name of a word that may be another option's value suggests none."""
@@ -117,7 +112,3 @@ def _overrides(argument: Setting, key: Setting) -> bool:
 
 def listing(settings: Iterable[Setting]) -> str:
     return ", ".join(setting.name for setting in settings)
-
-
-def listing_with_values(settings: Iterable[Setting]) -> str:
-    return ", ".join(f"{each.name} ({'unset' if each.value is None else each.value})" for each in settings) or "none"

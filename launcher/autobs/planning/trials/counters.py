@@ -32,6 +32,8 @@ def step_counts(report: Report, accumulation: int) -> Iterator[StepCount]:
         gains = [(b.counter - a.counter) / (b.batches - a.batches) for a, b in itertools.pairwise(early)]
         if len(gains) < 2 or gains[0] <= 0 or not math.isclose(*gains) or len({each.number for each in early}) > 1:
             continue
+        if early[0].epoch < early[1].epoch < early[2].epoch:  # An epoch that a trial ends early has one step.
+            continue
         first, rate = early[0], gains[0] * accumulation
         # The counter of a span may itself be a difference, as in (step - warmup) / (total - warmup).
         start = first.counter - first.batches * gains[0] if use.usage is Usage.SPAN else 0

@@ -53,6 +53,6 @@ def _python_programs() -> set[str]:
     names, python = {"python", "python3"}, shutil.which("python3")
     for path in Path(python).parent.iterdir() if python else ():
         with contextlib.suppress(OSError), path.open("rb") as file:
-            start = file.readline(200)
-            names |= {path.name} if start.startswith(b"#!") and b"python" in start else set()
+            start = file.read(1000)  # For a long path, installers start Python from a shell on the second line.
+            names |= {path.name} if start.startswith(b"#!") and b"python" in b"".join(start.splitlines()[:2]) else set()
     return names - {*_REMOTE, *programs.RULES}
