@@ -13,8 +13,10 @@ from autobs.core.protocol import (
     Failure,
     Loader,
     Memory,
+    Objective,
     ParamGroup,
     Phase,
+    Reading,
     Report,
     Sighting,
     Stage,
@@ -102,6 +104,8 @@ class FakeScript:
     budget: object = None
     budget_counts_batches: bool = False
     warm_up_steps: str | None = None
+
+    loss: object = lambda size, accum: 1.0  # That of a whole step, as a function of the size and the accumulation.
 
     trials: list = field(default_factory=list)  # Each trial's arguments, what it trained with, and whether it fit.
 
@@ -208,6 +212,7 @@ class FakeScript:
         seen |= {
             "steps": steps,
             "settled": True,
+            "objective": self.objective(config, run),
             "groups": self.groups(candidate, run, has_stepped=True),
             "data_keys": tuple(str(rank // self.model_parallel) for rank in range(self.world)),
         }
@@ -222,6 +227,10 @@ class FakeScript:
             if values[self.eval_batch] > self.eval_room:
                 return seen | {"stage": Stage.EVALUATING, "failure": Failure(Cause.MEMORY, "out of memory")}
         return seen
+
+    def objective(self, config, run):
+        loss, repeated = self.loss(run.size, run.accum), min(config.repeated_samples or run.size, run.size)
+        return Objective("weights", repeated, (Reading(run.accum, loss, (loss,)),) * 2)
 
     def memory(self, size):
         load = self.resting + (1 - self.resting) * size / self.room
@@ -261,7 +270,7 @@ class FakeScript:
         phases = [
             each for each in (Phase.WARM_UP, Phase.WORST_BATCH, Phase.TIMING) for _ in range(lengths.get(each, 0))
         ]
-        watched = min(lengths.get(Phase.WATCH, 0), math.ceil((config.watched_batches or 10**9) / run.accum))
+        watched = min(lengths.get(Phase.WATCH, 0), math.ceil((config.most_batches or 10**9) / run.accum))
         phases += [Phase.WATCH] * (watched - len(phases))
         natural = self.steps(run.accum, self.batches(run.size), len(phases))
         steps = [replace(step, phase=phase) for step, phase in zip(natural, phases, strict=True)]

@@ -118,10 +118,11 @@ def search(
     log.goal = goal
     trials = [log.run(run, FIRST), *known]
     while not (other_way := detour(trials)):
-        if not same_paths.explains_a_failure(trials):
-            failures.check(trials)
+        is_for_a_copy = same_paths.explains_a_failure(trials)
+        failures.check(() if is_for_a_copy else trials[:1])
         script = infer(task, trials)
         log.show(script)
+        failures.check(() if is_for_a_copy else trials, script)
         match goal.next(script):
             case Try() as step:
                 trials.append(log.run(run, step))

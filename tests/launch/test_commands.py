@@ -17,7 +17,7 @@ slow = pytest.mark.slow
 TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node"
 ALONE = "os.environ |= {'RANK': '0', 'WORLD_SIZE': '1', 'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': '0'}"
 SPAWNS = """
-    import argparse, json, os, tempfile, torch, torch._dynamo
+    import argparse, json, os, tempfile, torch
     import torch.distributed as dist
 
     def train(rank, args, store):
@@ -91,7 +91,7 @@ def test_a_script_that_starts_its_ranks(project, method):
 @slow
 def test_one_ranks_failure_is_the_trials(project):
     project.write("train.py", SPAWNS)
-    call = ("--max-batch-size", 9, "python", "train.py", "--method", "fork", "--above-8")
+    call = ("--max-batch-size", 9, "python", "train.py", "--above-8")
     assert outcomes(project.plan(*call, "torch.empty(2**59)")) == [(8, "fits"), (9, "oom")]
     assert outcomes(project.plan("--no-cache", *call, "os.kill(os.getpid(), 9)")) == [(8, "fits"), (9, "oom")]
     assert "at batch size 9: ZeroDivisionError" in project.error(*call, "1 / 0")

@@ -4,7 +4,7 @@ The patterns match a name's lower-case words, joined by spaces.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from autobs.core.arguments import words
 
@@ -34,6 +34,7 @@ NOT_THE_EPOCHS = (
 )
 WARM_UP = r"warm ?up|burn ?in"
 DECAY = r"decay|milestone|cool ?down|warm ?down|anneal|\bt (max|0)\b|step size|\blr (steps?|drop)|\bsched\w* steps"
+ANSWER_LENGTH = r"\b(tokens?|len|length|steps)$"
 SAVE = r"\b(sav\w+|checkpoint\w*|ckpt|snapshot)\b"
 AVERAGE_STEPS = r"\bema steps\b"
 INTERVAL = r"\b(interval|every|freq\w*|period)\b"
@@ -47,3 +48,7 @@ RATIO = r"\b(ratio|factor|frac\w*|scale|mult\w*|rate$)(?<!learning rate)"
 
 def suggest(pattern: str, names: Iterable[str]) -> bool:
     return any(re.search(pattern, words(name)) for name in names)
+
+
+def are_the_epochs(names: Collection[str]) -> bool:
+    return suggest(EPOCHS, names) and not suggest(NOT_THE_EPOCHS, names)

@@ -23,6 +23,10 @@ COPY_TAG = ".autobs-"  # The name of an edited copy has this before its suffix.
 STACK_SIGNAL = signal.SIGURG  # It makes a rank dump its stack. Scripts have no other use for this signal.
 
 
+MOST_EPOCHS = 2000  # A longer `range`, of epochs that no setting names, is left by a `break`.
+STEPS_AHEAD = sorted({round(1.02**power) for power in range(750)})  # Up to step 2.7 million.
+
+
 def output_file(rank: int) -> str:
     return f"rank{rank}.log"
 
@@ -86,6 +90,7 @@ class Phase(enum.StrEnum):
 
     WARM_UP = "warm-up"
     WORST_BATCH = "worst batch"
+    OBJECTIVE = "objective"
     CLIMB = "climb"
     TIMING = "timing"
     WATCH = "watch"
@@ -95,6 +100,7 @@ class Phase(enum.StrEnum):
     PERIODIC_WORK = "periodic work"
     EPOCH_ENDS = "epoch ends"
     EPOCH_COUNT = "epoch count"
+    LATER_EPOCHS = "later epochs"
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,8 @@ class TrialConfig:
     phases: dict[str, int] = field(default_factory=dict)  # In their order, each with its length.
     patience: float = 0  # The seconds after which a phase stops looking for what may never come.
     climb: ClimbConfig = ClimbConfig()
-    watched_batches: int | None = None  # The watch also ends after this many batches.
+    most_batches: int | None = None  # The watch and the objective also end after this many batches.
+    repeated_samples: int | None = None  # For the objective. By default it is as many as a batch has.
     largest_input: int = 0  # The elements that the model's inputs are known to reach at this size.
     evaluation_batches: int = 6
     final_thresholds: tuple[str, ...] = ()  # The places of those that the script did not get past.
@@ -285,6 +292,11 @@ class Use:
     names: tuple[str, ...]  # The settings, attributes or keys that the number comes from.
     sightings: tuple[Sighting, ...] = ()  # The first few, and the last.
 
+    @property
+    def follows_the_epochs(self) -> bool:
+        first, last = self.sightings[0], self.sightings[-1]
+        return last.counter - first.counter == last.epoch - first.epoch > 0
+
 
 @dataclass(frozen=True)
 class Scan:
@@ -311,6 +323,24 @@ class Climb:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """The loss and the gradient of one optimizer step."""
+
+    batches: int
+    loss: float  # The sum of all that the script called `backward` on.
+    gradient: tuple[float, ...]  # As the optimizer got it, but unclipped, and folded into a few sums.
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What steps on the first weights gave."""
+
+    weights: str = ""  # Equal for trials that began with the same weights.
+    repeated_samples: int = 0  # Each batch repeated this many samples, the same in all trials. With 0, it was its own.
+    readings: tuple[Reading, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
 class Report:
     """All that one rank has seen so far."""
 
@@ -321,6 +351,11 @@ class Report:
     ended_with_epoch: bool = False
     uses: tuple[Use, ...] = field(default=(), repr=False)
     has_watched_numbers: bool = False
+    holds_weights: bool = False  # Its steps have begun, and still leave the weights as they were.
+    objective: Objective = Objective()
+    lrs_ahead: tuple[float, ...] = field(default=(), repr=False)  # What its scheduler will give at `STEPS_AHEAD`.
+    scheduler_place: str = ""
+    is_in_later_epochs: bool = False  # It has been led out of the order of its epochs.
     passing: str = ""  # The place of the threshold that the script is being led past.
 
     settings: tuple[Setting, ...] = ()
@@ -363,6 +398,7 @@ class Report:
     climb: Climb = Climb()
     eval_batch_size: int | None = None
     evaluated: bool = False
+    model_calls: tuple[int, ...] = (0, 0)  # The most for one batch of an evaluation, and the size of that batch.
     evaluation_varies: bool = False  # Its batches differ in cost, and the trial did not run them all.
     scan: Scan | None = None
     settled: bool = False  # Training fits. Only evaluation can still fail the trial.

@@ -73,7 +73,9 @@ def _private(done: Done) -> Private:
     if not (proof and proof.fits and proof.report.memory) or done.limit.may_lift:
         return found
     phases = {
-        phase: length for phase, length in proof.config.phases.items() if phase not in (Phase.CLIMB, Phase.TIMING)
+        phase: length
+        for phase, length in proof.config.phases.items()
+        if phase not in (Phase.OBJECTIVE, Phase.CLIMB, Phase.TIMING)
     }
     least_load = proof.report.memory.load - WORTHWHILE_GAIN if done.limit.reason is Reason.MEMORY else 0
     return replace(found, config=replace(proof.config, phases=phases), findings=findings(proof), least_load=least_load)

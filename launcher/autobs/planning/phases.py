@@ -11,6 +11,7 @@ from autobs.core import demand
 from autobs.core.protocol import ClimbConfig, Phase, TrialConfig
 from autobs.core.speed import TIMED_STEPS
 from autobs.planning.options import Options
+from autobs.planning.script import objective
 from autobs.planning.script.facts import Script
 from autobs.planning.search.steps import Try
 from autobs.planning.trials.trial import Trial
@@ -35,6 +36,8 @@ def config_for(
         Phase.WARM_UP: options.trial_steps,
         # On the largest samples, and further while the peak rises or an optimizer has yet to step.
         Phase.WORST_BATCH: 2,
+        # At most this many on the first weights and the same samples, until the mean of the loss is known.
+        Phase.OBJECTIVE: 24 * bool(script or step.climbs),
         # Larger batches, two steps for each of this many sizes.
         Phase.CLIMB: climb.sizes if climb and step.climbs else 0,
         # On ordinary batches, for the estimate of the run's time.
@@ -53,12 +56,15 @@ def config_for(
         Phase.EPOCH_ENDS: max(2 if explores else 1, last_epoch),
         # Further epochs end early, up to this many or the end of the run.
         Phase.EPOCH_COUNT: step.counts_epochs,
+        # It skips to this many epochs for which the script waits, and to the last. Each takes 2 steps.
+        Phase.LATER_EPOCHS: 8,
     }
     config = TrialConfig({phase: length for phase, length in lengths.items() if length}, options.trial_timeout / 5)
     return replace(
         config,
         climb=climb or ClimbConfig(),
-        watched_batches=None if last_step else 4 * WATCHED_STEPS,  # A large accumulation makes steps slow.
+        repeated_samples=objective.samples_to_repeat(script, step.candidate),
+        most_batches=None if last_step else 4 * WATCHED_STEPS,  # A large accumulation makes steps slow.
         largest_input=_largest_input(script, step),
         evaluation_batches=_VARYING_BATCHES if any(t.report.evaluation_varies for t in earlier) else _EQUAL_BATCHES,
         final_thresholds=tuple(filter(None, (trial.final_threshold for trial in earlier))),
@@ -70,7 +76,7 @@ def config_for(
 def _reach(earlier: Sequence[Trial]) -> tuple[int, int]:
     """The last step, and the last end of an epoch, at which any trial met something new or ran out of memory."""
     news = [pair for trial in earlier for pair in trial.news]
-    steps = [number for number, step in news if step.phase in (Phase.TIMING, Phase.WATCH)]
+    steps = [number for number, step in news if step.phase in (Phase.OBJECTIVE, Phase.TIMING, Phase.WATCH)]
     epochs = [step.epoch - 1 for _, step in news if step.phase in (Phase.EPOCH_ENDS, Phase.EPOCH_COUNT)]
     for report in (trial.report for trial in earlier if trial.report.settled and trial.maybe_too_large):
         epochs.append(report.epochs) if report.was_cut else steps.append(len(report.steps) + 1)

@@ -43,7 +43,18 @@ class Reason(enum.Enum):
     SHORT_BATCH = "a short last batch, on which the script fails: {}"
     LATE_FAILURE = "{} after the first steps, which other sizes do not have"
 
+    ERROR = "the script, which fails at {}: {}"
+
     # A larger size might not train as well.
+    OTHER_OBJECTIVE = (
+        "the script's objective, which changes with the batch: {}",
+        "another size needs a loss that is a mean over independent samples, and is divided by the accumulation",
+    )
+    UNCOMPARED = "the script's objective, since it fails on the steps that would compare it"
+    GENERATES = (
+        "an evaluation that generates, whose longest answer no trial saw",
+        "to allow more, give the evaluation a batch size of its own",
+    )
     RUN_LENGTH = "the run's length: {:,} steps bear a global batch {} times as large"
     SHORT_RUN = "the run's length: {:,} steps are too few for a larger global batch"
     ONE_STEP = "the run's length of one step"

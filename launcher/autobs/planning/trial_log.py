@@ -1,8 +1,11 @@
 """Runs the trials of a launch, keeps them in order, and tells the user about each."""
 
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Self
 
+from autobs.core.protocol import Phase, TrialConfig
 from autobs.planning import phases
 from autobs.planning.candidate import Role
 from autobs.planning.diagnostics import explanation, rows
@@ -24,7 +27,7 @@ class TrialLog:
         self._trials: list[Trial] = []
         self._script: Script | None = None  # The latest reading of the current search.
         self._unshown: Try | None = None
-        self._watches_settings = True
+        self._concessions: list[Callable[[TrialConfig], TrialConfig]] = []  # Those that this script needs.
 
     def __enter__(self) -> Self:
         return self
@@ -46,12 +49,13 @@ class TrialLog:
             step, self._script, self._options, self.goal.climb if self.goal else None, is_timed
         )
         with self.progress.working(f"trial {len(self._trials) + 1}: {what}"):
-            trial = runner(
-                step.candidate, config if self._watches_settings else replace(config, watches_settings=False)
-            )
-            if self._may_be_from_watching(trial):
-                unwatched = runner(step.candidate, replace(config, watches_settings=False))
-                trial, self._watches_settings = unwatched, unwatched.ending == trial.ending
+            config = functools.reduce(lambda so_far, concede: concede(so_far), self._concessions, config)
+            trial = runner(step.candidate, config)
+            for concede in self._possible_causes(trial):
+                if (again := runner(step.candidate, concede(config))).ending != trial.ending:
+                    trial = again
+                    self._concessions.append(concede)
+                    break
         self._trials.append(trial)
         self._unshown = step
         if step.candidate is None:
@@ -79,8 +83,14 @@ class TrialLog:
     def rows(self, script: Script | None) -> tuple[TrialRow, ...]:
         return tuple(rows.of_trial(trial, script) for trial in self._trials)
 
-    def _may_be_from_watching(self, trial: Trial) -> bool:
-        """A script may check that a setting is exactly an `int`. Its trials then run with plain numbers."""
-        is_suspect = trial.verdict is Verdict.ERROR and trial.report.has_watched_numbers
+    def _possible_causes(self, trial: Trial) -> Iterator[Callable[[TrialConfig], TrialConfig]]:
+        """For a script that fails before any trial has passed, each leaves out one thing that a trial does to it."""
         is_explained = trial.is_rejected or trial.tests or any(each.fits for each in self._trials)
-        return is_suspect and not is_explained
+        if trial.verdict is not Verdict.ERROR or is_explained:
+            return
+        if trial.report.has_watched_numbers:  # It may check that a setting is exactly an `int`.
+            yield lambda config: replace(config, watches_settings=False)
+        if trial.report.holds_weights:  # It may divide by the length of the gradient.
+            yield lambda config: replace(
+                config, phases={k: v for k, v in config.phases.items() if k != Phase.OBJECTIVE}
+            )

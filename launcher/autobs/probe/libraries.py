@@ -55,3 +55,12 @@ def calling_frames() -> Iterator[FrameType]:
         if not frame.f_code.co_filename.startswith(OUR_FOLDER):
             yield frame
         frame = frame.f_back
+
+
+def place_of(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def users_line() -> str:
+    """The innermost of the user's own lines that is running."""
+    return next((place_of(each) for each in calling_frames() if not is_library(each.f_code.co_filename)), "a library")

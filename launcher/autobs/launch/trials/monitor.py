@@ -187,7 +187,10 @@ class TrialMonitor:
         epoch = lead.loader.epoch_samples if lead.loader else None
         is_too_large = failure.cause.too_large and lead.climb.samples <= (epoch or lead.climb.samples)
         has_its_own_cause = (
-            is_too_large or replace(self._trial, report=lead).is_counting or "StopIteration" in failure.summary
+            is_too_large
+            or lead.is_in_later_epochs
+            or replace(self._trial, report=lead).is_counting
+            or "StopIteration" in failure.summary
         )
         return lead.climb.has_begun and not has_its_own_cause
 

@@ -9,6 +9,7 @@ from autobs.planning.diagnostics import cost, rows, untested
 from autobs.planning.knobs.evidence import listing
 from autobs.planning.knobs.learning_rate import LrState, left_out
 from autobs.planning.knobs.other_loaders import left_behind
+from autobs.planning.script import objective
 from autobs.planning.script.facts import Script
 from autobs.planning.script.objections import objection
 from autobs.planning.search.proof import trial_of
@@ -67,6 +68,8 @@ def _growth(done: Done) -> Iterator[str]:
     candidate, total = done.candidate, done.space.total
     if total and (samples := candidate.batch_size * (candidate.grad_accum or 1)) != total:
         yield f"at this size, a step has {samples} samples on each device instead of the script's {total}"
+    if found := objective.difference(done.space.script, candidate.batch_size):
+        yield f"this batch trains another objective than your own: {found}"
     yield from cost.warnings(done)
 
 

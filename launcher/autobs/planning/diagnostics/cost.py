@@ -11,6 +11,7 @@ from autobs.core.units import count, format_seconds
 from autobs.planning.candidate import Candidate, Role
 from autobs.planning.knobs.counts import Kind
 from autobs.planning.knobs.evidence import listing
+from autobs.planning.reasons import Reason
 from autobs.planning.script import lr_curve
 from autobs.planning.script.facts import Script
 from autobs.planning.search.space import Space
@@ -53,7 +54,7 @@ def offer(done: Done) -> str:
 def _room(done: Done) -> str:
     """The size is an estimate from the memory of the trials and of the climb."""
     whole = Space(done.space.script)
-    if not whole.measured or whole.total or whole.script.batch.problem:
+    if not whole.measured or whole.total or whole.script.batch.problem or done.limit.reason is Reason.ERROR:
         return ""
     predicted = max(predict(whole.measured)[0], whole.measured[-1].size)
     fits = int(min(predicted, smallest_failure([*whole.results, *whole.climbed]) - 1, whole.sizes.high))
@@ -88,10 +89,7 @@ def _costs(script: Script, numbers: Candidate) -> Iterator[str]:
     if after and _ends_in_warm_up(script, numbers, after):
         yield "the run ends inside its warm-up"
     elif schedule.is_scaled:
-        stayed = [
-            each.label for each in schedule.of_kind(Kind.POINT) if each.has_stayed and each.steps <= (before or 0)
-        ]
-        stayed += [name for _, name in lr_curve.fixed_lengths(script)]
+        stayed = [name for length, name in lr_curve.fixed_lengths(script) if length <= max(before or 1, after or 1)]
         yield from (f"{name} does not follow the batch" for name in stayed[:1])
     if schedule.left:
         yield f"{listing(schedule.left)} is left, in case the script derives its average's decay from the batch size"

@@ -11,15 +11,21 @@ from autobs.core.protocol import Resource, Stage
 from autobs.core.units import format_bytes, format_number
 from autobs.planning.candidate import Candidate
 from autobs.planning.knobs.evidence import Evidence
+from autobs.planning.script.facts import Script
 from autobs.planning.script.objections import objection, size_to_compare
 from autobs.planning.search.proof import trial_of
 from autobs.planning.search.space import Space
 from autobs.planning.trials.trial import Trial, Verdict
 
 
-def check(trials: Sequence[Trial]) -> None:
-    """Raise if a trial has failed in a way that no other size can mend."""
-    for trial in trials:
+def check(trials: Sequence[Trial], script: Script | None = None) -> None:
+    """Raise if a trial has failed in a way that no other size can mend. Above a default that passed, it is a bound."""
+    larger = (
+        [t for size, t in script.tried if size > script.batch.default]
+        if script and script.passed(script.batch.default)
+        else []
+    )
+    for trial in (each for each in trials if each not in larger):
         hung_early = trial.verdict is Verdict.TIMEOUT and trial.report.stage is Stage.STARTING
         never_trains = trial.candidate is None and (hung_early or trial.verdict is Verdict.NO_STEP)
         # An experiment may have broken the script with a setting that was only a suspect.

@@ -8,7 +8,7 @@ from autobs.core import speed
 from autobs.core.protocol import ClimbConfig
 from autobs.core.readers import LARGEST_BATCH
 from autobs.planning.diagnostics import failures
-from autobs.planning.goals import balanced, choosing, questions, same_paths
+from autobs.planning.goals import balanced, choosing, questions, same_paths, same_training
 from autobs.planning.goals.choosing import Choice
 from autobs.planning.options import Options
 from autobs.planning.plan import Decision
@@ -30,6 +30,7 @@ class Goal:
     keeps_global_batch: bool = False
     takes_global_batch_size: bool = True  # Whether --global-batch-size goes with it.
     balances: bool = False  # Whether a larger size first lowers the accumulation, and the schedule always moves.
+    keeps_objective: bool = False  # Whether a size with another loss is refused, and not only warned of.
     needs_timing: bool = False  # Whether its trials time some steps.
     searches: bool = True  # If not, its run has begun or its size is given, so the script's own size is no answer.
 
@@ -40,8 +41,9 @@ class Goal:
         if same_paths.explains_a_failure(trials):
             return same_paths.without_a_copy(Space(script), None, may_keep)
         choice = self.choose(Space(script))
+        choice = same_training.kept(choice) if self.keeps_objective and self.searches else choice
         most_trials = self.searches and options.max_trials
-        if len(trials) < (most_trials or _MOST_TRIALS) and (step := questions.next_trial(choice)):
+        if len(trials) < (most_trials or _MOST_TRIALS) and (step := questions.next_trial(choice, self.keeps_objective)):
             return step
         if choice.best is None:
             raise failures.nothing_fits(choice.space)
@@ -49,6 +51,8 @@ class Goal:
         failures.check_numbers(choice.space, numbers)
         if same_paths.objection(script, numbers):
             return same_paths.without_a_copy(choice.space, numbers, may_keep)
+        if self.keeps_objective:
+            same_training.check(choice.space, numbers)
         return Done(choice.space, numbers, choosing.limit_of(choice, choice.best))
 
 
@@ -72,7 +76,12 @@ def _retry(earlier: Decision, space: Space) -> Choice:
 
 GOALS = {
     "balanced": Goal(
-        balanced.choose, ClimbConfig(sizes=2), takes_global_batch_size=False, needs_timing=True, balances=True
+        balanced.choose,
+        ClimbConfig(sizes=2),
+        takes_global_batch_size=False,
+        needs_timing=True,
+        balances=True,
+        keeps_objective=True,
     ),
     "largest": Goal(choosing.largest, ClimbConfig()),
     "fit": Goal(_fit, takes_global_batch_size=False),
@@ -82,7 +91,7 @@ GOALS = {
         takes_global_batch_size=False,
         needs_timing=True,
     ),
-    "same-global": Goal(choosing.largest, ClimbConfig(most_growth=1), keeps_global_batch=True),
+    "same-global": Goal(choosing.largest, ClimbConfig(most_growth=1), keeps_global_batch=True, keeps_objective=True),
 }
 
 
@@ -91,15 +100,18 @@ def goal_for(options: Options, pinned_size: int | None = None, earlier: Decision
     # A user who gives the size or the global batch has chosen it, and gets no other change with it.
     goal = GOALS[options.goal or ("largest" if pinned_size or options.global_batch_size else "balanced")]
     if options.global_batch_size:
-        goal = replace(goal, keeps_global_batch=True, climb=ClimbConfig(largest=options.global_batch_size))
+        goal = replace(
+            goal, keeps_global_batch=True, keeps_objective=False, climb=ClimbConfig(largest=options.global_batch_size)
+        )
     if goal.climb and options.max_batch_size:
         largest = min(options.max_batch_size, goal.climb.largest or LARGEST_BATCH)
         goal = replace(goal, climb=replace(goal.climb, largest=largest))
     if options.max_trials == 1:  # The one trial has to be whole.
         goal = replace(goal, climb=None)
     if earlier:
-        return Goal(functools.partial(_retry, earlier), keeps_global_batch=goal.keeps_global_batch, searches=False)
+        choose = functools.partial(_retry, earlier)
+        return replace(goal, choose=choose, climb=None, balances=False, needs_timing=False, searches=False)
     if pinned_size:
         choose = functools.partial(choosing.pinned, pinned_size)
-        return replace(goal, choose=choose, climb=None, needs_timing=False, searches=False)
+        return replace(goal, choose=choose, climb=None, keeps_objective=False, needs_timing=False, searches=False)
     return goal

@@ -61,7 +61,7 @@ def fastest(space: Space) -> Choice:
 def pinned(size: int, space: Space) -> Choice:
     """The user has chosen the size, so the trials only find out how to set it and the learning rate."""
     for trial in (trial for asked, trial in space.script.tried if asked == size):
-        if trial.is_rejected:
+        if trial.is_rejected or trial.verdict is Verdict.ERROR:
             raise script_failed(trial)
         if space.script.batch.observed(trial) not in (size, None):
             message = f"the script did not train with the pinned size {size}"

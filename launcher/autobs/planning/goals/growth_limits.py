@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterator
 
+from autobs.core import names
 from autobs.core.scaling import LrScaling, safe_growth
 from autobs.planning.candidate import Role
 from autobs.planning.knobs.counts import Kind
 from autobs.planning.knobs.learning_rate import LrState
 from autobs.planning.reasons import Limit, Reason
 from autobs.planning.script import lr_curve
+from autobs.planning.script.facts import Script
 from autobs.planning.search.proof import trial_of
 from autobs.planning.search.space import Bound, Space
 from autobs.planning.trials.curves import ROUGH, is_close
 
 _SAMPLE_TOLERANCE = 0.01
-_MOST_OF_A_WARM_UP = 0.1  # The share of the run that an early count may take, if no setting moves it.
+_CALLS_OF_A_GENERATION = 4  # Of the model, for one batch.
 
 
 def of_a_larger_size(space: Space) -> Limit | None:
@@ -25,12 +27,14 @@ def of_a_larger_size(space: Space) -> Limit | None:
             return Reason.UNREACHED_WORK(trial.unreached_work[0])
         if trial.saw_too_few_shapes:
             return Reason.UNSEEN_SHAPES()
+    if _may_generate_more(script):
+        return Reason.GENERATES()
     if (full := space.total or space.full_size) == script.batch.default:
         return None
     steps = script.total_steps(script.as_written) or math.inf
     for count in script.schedule.counts:
         is_fixed = count.role is Role.BATCHES and not (count.setting or count.follows)
-        if is_fixed and _MOST_OF_A_WARM_UP * steps < count.steps * full / script.batch.default:
+        if is_fixed and lr_curve.MOST_OF_A_WARM_UP * steps < count.steps * full / script.batch.default:
             return Reason.FIXED_BATCHES(count.label)
         if is_fixed and count.kind in (Kind.BUDGET, Kind.DOUBT):
             return Reason.FIXED_BATCHES(count.label)
@@ -50,6 +54,15 @@ def of_a_larger_size(space: Space) -> Limit | None:
     return None
 
 
+def _may_generate_more(script: Script) -> bool:
+    """Whether the evaluation generates at the training's size, and a trial stopped short of its longest answer."""
+    seen = [trial.report.model_calls for _, trial in script.tried if trial.report.model_calls[1]]
+    limits = [each.value for each in script.evidence.settings if each.value and each.is_like(names.ANSWER_LENGTH)]
+    if len({size for _, size in seen}) < 2 or max(seen)[0] < _CALLS_OF_A_GENERATION:
+        return False
+    return not any(all(abs(calls - limit) <= 2 for calls, _ in seen) for limit in limits)
+
+
 def of_a_larger_global_batch(space: Space) -> Bound:
     script, full = space.script, space.full_size
     steps = script.total_steps(script.as_written) or 0
@@ -59,9 +72,8 @@ def of_a_larger_global_batch(space: Space) -> Bound:
     if obstacle := next(_obstacles(space), None):
         return Bound(full, obstacle)
     bounds = [Bound(full * growth, Reason.RUN_LENGTH(steps, growth))]
-    fixed = [(c.steps, c.label) for c in script.schedule.counts if c.has_stayed and c.kind is not Kind.BUDGET]
-    for length, label in (*fixed, *lr_curve.fixed_lengths(script)):
-        most = int(steps * _MOST_OF_A_WARM_UP / length)
+    for length, label in lr_curve.fixed_lengths(script):
+        most = int(steps * lr_curve.MOST_OF_A_WARM_UP / length)
         if length <= steps * 1.01:
             bounds.append(Bound(full * max(most, 1), Reason.FIXED_WARM_UP() if most else Reason.FIXED_SCHEDULE(label)))
     return min(bounds, key=lambda bound: bound.size)

@@ -9,6 +9,7 @@ from autobs.planning.candidate import Candidate
 from autobs.planning.goals import same_paths
 from autobs.planning.goals.choosing import Choice
 from autobs.planning.reasons import Reason
+from autobs.planning.script import objective
 from autobs.planning.script.facts import Script
 from autobs.planning.script.objections import size_to_compare
 from autobs.planning.search.proof import trial_of
@@ -109,6 +110,12 @@ def _do_the_paths_stay(choice: Choice) -> Try | None:
     return None
 
 
+def _is_the_objective_the_same(choice: Choice) -> Try | None:
+    space, reason = choice.space, "the script's own size gave no loss to compare with, so two others are compared"
+    other = objective.missing_trial(space.script, space.candidate(choice.best)) if choice.best else None
+    return Try(space.candidate(other) if isinstance(other, int) else other, reason) if other else None
+
+
 QUESTIONS: tuple[Callable[[Choice], Try | None], ...] = (
     _which_setting_is_the_accumulation,
     _does_a_smaller_evaluation_fit,
@@ -124,8 +131,9 @@ QUESTIONS: tuple[Callable[[Choice], Try | None], ...] = (
 )
 
 
-def next_trial(choice: Choice) -> Try | None:
-    return next(filter(None, (question(choice) for question in QUESTIONS)), None)
+def next_trial(choice: Choice, keeps_objective: bool) -> Try | None:
+    asked = (*QUESTIONS, _is_the_objective_the_same) if keeps_objective else QUESTIONS
+    return next(filter(None, (question(choice) for question in asked)), None)
 
 
 def _at(space: Space, size: int, reason: str) -> Try:

@@ -127,7 +127,7 @@ def _setting_of(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Ev
         return all(each.role_of(setting) for each in changed) if changed else None
 
     first, loader = seen[0], seen[0].trial.report.loader
-    equal = [each for each in settings if first.role_of(each) and not counters.are_the_epochs(each.names)]
+    equal = [each for each in settings if first.role_of(each) and not names.are_the_epochs(each.names)]
     named = [each for each in equal if _is_named_by(each, first.count.use.names)]
     # A count of whole epochs equals a setting only by chance.
     batches = math.ceil(loader.epoch_samples / loader.batch_size) if loader and loader.epoch_samples else math.inf

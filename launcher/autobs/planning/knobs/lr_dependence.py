@@ -135,6 +135,5 @@ def _fit(pairs: Pairs, sources: frozenset[Setting], power: float) -> tuple[float
         if not errors:
             return math.inf, False
         error, ratio = min(errors, key=lambda pair: pair[0])
-        # A count of steps that follows the loader is rounded, so it seldom gives the growth exactly.
-        worst, is_in_doubt = max(worst, error), is_in_doubt or (ratio.may_hide_a_rule and error < 1e-6)
+        worst, is_in_doubt = max(worst, error), is_in_doubt or ratio.may_hide_a_rule
     return worst, is_in_doubt

@@ -63,7 +63,7 @@ class Script:
         return self.growth(numbers.batch_size) * (numbers.grad_accum or own) / own
 
     def steps_per_epoch(self, numbers: Candidate) -> int | None:
-        if not self.epoch_samples:
+        if not self.epoch_samples or self.accumulation.rises:
             return None
         rounding = math.floor if self.loader and self.loader.drop_last else math.ceil
         batches = rounding(round(self.epoch_samples / self._mean_batch(numbers.batch_size), 6))
@@ -84,7 +84,7 @@ class Script:
 
     def total_samples(self, numbers: Candidate) -> int | None:
         """Over all devices with data of their own."""
-        if not (steps := self.total_steps(numbers)):
+        if not (steps := self.total_steps(numbers)) or self.accumulation.rises:
             return None
         size = self._mean_batch(numbers.batch_size)
         samples = steps * size * (numbers.grad_accum or 1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from autobs.core import names
 from autobs.core.units import count
 from autobs.planning.knobs.counts import Count, Kind
 from autobs.planning.knobs.evidence import Evidence
@@ -95,7 +96,7 @@ def find_length(
 
 def _epochs(evidence: Evidence, number: float, sources: tuple[str, ...]) -> Epochs | None:
     """`number` is 0 if no trial has shown it."""
-    settings = [each for each in evidence.settings if counters.are_the_epochs(each.names) and (each.value or 0) > 0]
+    settings = [each for each in evidence.settings if names.are_the_epochs(each.names) and (each.value or 0) > 0]
     if not number:
         begun = max(trial.report.epochs for trial in evidence.trials)
         named = [each for each in settings if (each.value or 0) >= begun and not evidence.first.resumed]
@@ -110,7 +111,7 @@ def _in_epochs(budget: Count, per_epoch: int | None, evidence: Evidence) -> floa
     if budget.setting or budget.has_stayed or not per_epoch:
         return 0
     # Scripts round the steps of an epoch either way.
-    named = [each.value or 0 for each in evidence.settings if counters.are_the_epochs(each.names)]
+    named = [each.value or 0 for each in evidence.settings if names.are_the_epochs(each.names)]
     near = [number for number in named if abs(number * per_epoch - budget.steps) <= number + 1]
     return near[0] if near else budget.steps / per_epoch if budget.steps % per_epoch == 0 else 0
 

@@ -1,33 +1,73 @@
-"""Whether the learning rate's curve has followed the batch, as far as the first steps show."""
+"""Whether the schedule has followed the batch: two trials must have the same curve at the same shares of their runs."""
 
+import bisect
 from collections.abc import Iterator
 
+from autobs.core.protocol import STEPS_AHEAD
+from autobs.planning.candidate import Candidate
+from autobs.planning.knobs.counts import Kind
 from autobs.planning.script.facts import Script
 from autobs.planning.trials.curves import ROUGH, is_close
 from autobs.planning.trials.trial import Trial
 
+MOST_OF_A_WARM_UP = 0.1  # The share of the run that an early count may take, if no setting moves it.
+_SHARES = [share / 20 for share in range(3, 20)]
+_SLACK = 0.05  # Of the run and of the peak, since counts are rounded and a floor may stay.
+
 
 def fixed_lengths(script: Script) -> Iterator[tuple[float, str]]:
-    """The steps and the name of a warm-up or a decay that has not. It shows even if no number of it can be watched."""
-    slopes = [
-        (script.step_growth(trial.candidate or script.as_written), _slope(script, trial))
+    """The steps and the name of each part of the schedule that has stayed as it was."""
+    yield from ((c.steps, c.label) for c in script.schedule.counts if c.has_stayed and c.kind is not Kind.BUDGET)
+    runs = {
+        script.step_growth(trial.candidate or script.as_written): trial
         for _, trial in script.tried
         if len(trial.report.steps) > 2 and not trial.tests and script.is_as_launched(trial.candidate)
-    ]
-    before = next((slope for growth, slope in slopes if is_close(growth, 1)), 0)
-    growth, after = max((pair for pair in slopes if not 2 / 3 < pair[0] < 3 / 2), default=(1, 0))
-    if not (before and after):
+    }
+    # If the script's own size does not fit, the nearest to it stands in.
+    base = min(runs, key=lambda growth: max(growth, 1 / growth), default=1)
+    others = sorted(growth for growth in runs if not 2 / 3 < growth / base < 3 / 2)
+    if not others:
         return
+    steps, place = script.total_steps(script.as_written) or 1, runs[base].report.scheduler_place
+    curve, growth = "the learning rate's curve" + f" at {place}" * bool(place), others[-1] / base
+    before, after = _slope(script, runs[base]), _slope(script, runs[others[-1]])
     # A straight warm-up gets steeper by the growth, and a cosine by its square. Between these, the peak has moved.
     # One that has become a few steps long is rounded too much to tell.
-    is_between = 0 < before * growth < 0.1 and 1.25 * growth < after / before < 0.8 * growth**2
     if before > 0 and is_close(after, before, ROUGH):
         yield 1 / before, "the warm-up"
-    elif is_between or is_close(after, before, ROUGH):
-        yield script.total_steps(script.as_written) or 1, "the learning rate's curve"
+        others = [each for each in others if each / before <= MOST_OF_A_WARM_UP * steps]
+    elif before and (
+        is_close(after, before, ROUGH)
+        or (0 < before * growth < 0.1 and 1.25 * growth < after / before < 0.8 * growth**2)
+    ):
+        yield steps, curve
+    if any(_differs_ahead(script, runs[base], runs[each]) for each in others):
+        yield steps, curve
+
+
+def over_too_soon(script: Script, numbers: Candidate) -> str:
+    """For a smaller global batch, the name of a long part of the schedule that would not stretch with the run."""
+    before, after = (script.total_steps(each) or 0 for each in (script.as_written, numbers))
+    return next((name for length, name in fixed_lengths(script) if MOST_OF_A_WARM_UP * before < length < after), "")
 
 
 def _slope(script: Script, trial: Trial) -> float:
-    """The change of the learning rate at the third step, as a share of its peak."""
+    """The change of the learning rate at the third step, as a share of its peak. A loop's own formula shows no more."""
     curves, lr = trial.curves[script.lr.main_index :], script.lr.expected(trial.candidate or script.as_written)
     return curves[0].slope / lr if lr and curves else 0.0
+
+
+def _differs_ahead(script: Script, base: Trial, other: Trial) -> bool:
+    for share in _SHARES:
+        own, planned = (_around(script, each, share) for each in (base, other))
+        if own and planned and (min(planned) > max(own) + _SLACK or max(planned) < min(own) - _SLACK):
+            return True
+    return False
+
+
+def _around(script: Script, trial: Trial, share: float) -> list[float]:
+    """What its scheduler will give near that share of the run, as shares of its peak."""
+    steps, lrs = script.total_steps(trial.candidate or script.as_written) or 0, trial.report.lrs_ahead
+    low, high, end = (bisect.bisect(STEPS_AHEAD, each * steps) for each in (share - _SLACK / 2, share + _SLACK / 2, 1))
+    peak = max(lrs[:end], default=0)
+    return [lr / peak for lr in lrs[max(low - 1, 0) : high + 1]] if peak > 0 else []

@@ -1,5 +1,6 @@
 """What a trial means for its batch size, in the light of the other trials."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,6 +23,8 @@ def refusal(script: Script, size: int, trial: Trial) -> Limit | None:
         return Reason.OWN_CHECK()
     if trial.candidate is None:
         return None
+    if trial.verdict is Verdict.ERROR:
+        return Reason.ERROR(size, textwrap.shorten(trial.failure.summary, 150))
     if trial.verdict is not Verdict.TOO_LARGE and (found := objection(script, size, trial)):
         return found.limit
     counted, total, seen = trial.accumulation, script.accumulation.fixed_total, script.batch.observed(trial)

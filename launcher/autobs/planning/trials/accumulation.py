@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from autobs.core.protocol import Phase, Step
 
-_UNDISTURBED = (Phase.WARM_UP, Phase.WORST_BATCH, Phase.TIMING, Phase.WATCH, Phase.SHAPES)
+_UNDISTURBED = (Phase.WARM_UP, Phase.WORST_BATCH, Phase.OBJECTIVE, Phase.TIMING, Phase.WATCH, Phase.SHAPES)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ def count(recorded: Sequence[Step]) -> Counted:
         later = steps[1:] if any(step.opens_epoch for step in steps[1:]) else steps
         within_an_epoch = [step.batches for step in later if not step.spans_epochs]
         return Counted(max(within_an_epoch, default=min(step.batches for step in steps)))
-    if len(ordinary) >= 6 and min(ordinary[-3:]) > max(ordinary[:3]):
+    last = recorded[-1]  # It may lie in a later epoch, after a warm-up of the accumulation.
+    is_ordinary = last.optimizer == steps[-1].optimizer and not (last.opens_epoch or last.spans_epochs)
+    has_risen = is_ordinary and last.epoch > steps[-1].epoch and last.batches > max(ordinary)
+    if has_risen or (len(ordinary) >= 6 and min(ordinary[-3:]) > max(ordinary[:3])):
         return Counted(min(ordinary), is_sure=True, rises=True)
     times = Counter(ordinary)
     return Counted(min(times, key=lambda batches: (-times[batches], batches)), is_sure=True)

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from autobs.core import names
-from autobs.core.protocol import Report, Usage, Use
-
-_LONGEST_RANGE = 2000  # A longer one, of epochs that no setting names, is left by a `break`.
+from autobs.core.protocol import MOST_EPOCHS, Report, Usage, Use
 
 
 @dataclass(frozen=True)
@@ -55,20 +53,11 @@ def epochs_of(report: Report, has_inner_loop: bool) -> tuple[int, tuple[str, ...
     found = [
         (number, use)
         for number, use in found
-        if are_the_epochs(use.names) or (number <= _LONGEST_RANGE and (has_inner_loop or _follows_the_epochs(use)))
+        if names.are_the_epochs(use.names) or (number <= MOST_EPOCHS and (has_inner_loop or use.follows_the_epochs))
     ]
-    compared = [use for use in report.uses if use.usage is Usage.THRESHOLD and are_the_epochs(use.names)]
-    limits = [(int(use.sightings[0].number), use) for use in compared if _follows_the_epochs(use)]
+    compared = [use for use in report.uses if use.usage is Usage.THRESHOLD and names.are_the_epochs(use.names)]
+    limits = [(int(use.sightings[0].number), use) for use in compared if use.follows_the_epochs]
     found += sorted(limits, key=lambda pair: -pair[0])
     number, sources = (found[0][0], found[0][1].names) if found else (0, ())
     number = report.epochs if report.ended_with_epoch else number
     return (number, sources) if number and not report.resumed else None
-
-
-def are_the_epochs(sources: tuple[str, ...]) -> bool:
-    return names.suggest(names.EPOCHS, sources) and not names.suggest(names.NOT_THE_EPOCHS, sources)
-
-
-def _follows_the_epochs(use: Use) -> bool:
-    first, last = use.sightings[0], use.sightings[-1]
-    return last.counter - first.counter == last.epoch - first.epoch > 0

@@ -11,7 +11,7 @@ from autobs.core.search import Result
 # What any rank has seen of these counts for the job.
 _FLAGS = (
     "has_process_group", "resumed", "read_stdin", "evaluated", "evaluation_varies", "was_abandoned", "was_cut",
-    "has_watched_numbers",
+    "has_watched_numbers", "holds_weights", "is_in_later_epochs",
 )  # fmt: skip
 _LISTS = (
     "missing_hooks", "sources", "files_read", "files_written", "weight_files", "environment_read", "strays",
@@ -35,6 +35,7 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         memory=lead.memory if lead_ran_short and lead.memory else fullest,
         steps=tuple(_worst_step(index, lead, reports) for index in range(len(lead.steps))),
         climb=_merge_climbs([report.climb for report in (lead, *reports) if report.climb.has_begun]),
+        model_calls=max(report.model_calls for report in reports),
         scan=max(scans, key=lambda scan: scan.seen, default=None),
         data_keys=tuple(key for report in reports for key in report.data_keys),
         gpus_used=tuple(gpus for report in reports for gpus in report.gpus_used),

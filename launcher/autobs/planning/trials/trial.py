@@ -135,7 +135,8 @@ class Trial:
     @property
     def is_complete(self) -> bool:
         """Whether it went as far as it meant to. If not, it may have met no evaluation yet."""
-        return not (self.report.climb.feeding or self.report.climb.failure or self.final_threshold)
+        was_stopped = self.final_threshold and not self.report.is_in_later_epochs  # No phase comes after those.
+        return not (self.report.climb.feeding or self.report.climb.failure or was_stopped)
 
     @property
     def final_threshold(self) -> str:
@@ -207,7 +208,9 @@ class Trial:
         report, failure = self.report, self.report.failure
         if self.stalled:
             return failure if report.settled else None
-        if not failure or failure.cause is not Cause.OTHER or re.match(_CERTAIN_BUG, failure.summary):
+        if not failure or failure.cause is not Cause.OTHER:
+            return None
+        if re.match(_CERTAIN_BUG, failure.summary) and not report.is_in_later_epochs:
             return None
         # A large size may come to the end of an epoch by itself.
         is_at_end = bool(self.candidate and report.steps and (report.has_ended_epoch or report.short_batch_of))

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,20 @@ from autobs.core.protocol import Failure, Request, Stage
 from autobs.core.records import load
 from autobs.probe.command import REQUEST_FILE, VARIABLE
 from autobs.probe.patching import Hook, around
+from autobs.probe.rank import seeds
 from autobs.probe.rank.process import Probe, dump_stack_on_signal
 from autobs.probe.reporter import Reporter
 from autobs.probe.tracebacks import failure_of
 
+_OF_MULTIPROCESSING = r"--multiprocessing-fork|from multiprocessing\.forkserver import"
 _USAGE_STATUS, _KEPT_CHARACTERS = 2, 8000
 
 
 def attach() -> None:
     folder = Path(os.environ[VARIABLE])
     request = load(Request, json.loads((folder / REQUEST_FILE).read_text()))
-    _Attached(request, os.getppid() if "--multiprocessing-fork" in sys.orig_argv else 0)
+    seeds.sow(request.shared_folder)
+    _Attached(request, os.getppid() if re.search(_OF_MULTIPROCESSING, " ".join(sys.orig_argv)) else 0)
 
 
 class _Attached:

@@ -94,7 +94,7 @@ class LoaderState:
 
     @property
     def length(self) -> int | None:
-        return length_of(self.loader._index_sampler)
+        return length_of(self.loader if is_endless(self.loader) else self.loader._index_sampler)
 
     @property
     def queued_bytes(self) -> int:
@@ -112,6 +112,8 @@ class LoaderState:
             samples = length
         elif type(sampler) is BatchSampler:
             samples = length_of(sampler.sampler)
+        elif is_endless(self.loader) and length and self.length == -(-length // size):
+            samples = length
         else:
             batches = self.length
             samples = batches * size if batches else None
@@ -159,12 +161,20 @@ class LoaderState:
 
     def batch_of(self, size: int, worst: bool) -> Any | None:
         """A batch of any size through the script's own collate function, of the largest samples or of random ones."""
+        if isinstance(self.loader.dataset, IterableDataset):
+            return self.batch_at([None] * size)
+        if worst and self._shares and scan.vary(self._shares):
+            return self.batch_at(scan.worst_indices(self._shares, size))
+        return self.batch_at(random.Random(self.drawn).choices(range(length_of(self.loader.dataset) or 1), k=size))
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether the samples of a batch can be chosen."""
+        return self.loader._auto_collation and not isinstance(self.loader.dataset, IterableDataset)
+
+    def batch_at(self, indices: list[Any]) -> Any | None:
         with contextlib.suppress(LookupError, TypeError, AttributeError, StopIteration):
-            if isinstance(self.loader.dataset, IterableDataset):
-                return self._fetch([None] * size)
-            if worst and self._shares and scan.vary(self._shares):
-                return self._fetch(scan.worst_indices(self._shares, size))
-            return self._fetch(random.Random(self.drawn).choices(range(len(self.loader.dataset)), k=size))
+            return self._fetch(indices)
         return None  # Some datasets take only their sampler's own keys, or work only inside a worker.
 
     def _seconds_if_alike(self) -> float:
@@ -186,6 +196,12 @@ class LoaderState:
         return _DatasetKind.create_fetcher(
             loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, False
         ).fetch(indices)
+
+
+def is_endless(loader: Any) -> bool:
+    """Whether it keeps one iterator over an endless sampler, and cuts that into epochs by a length of its own."""
+    is_indexed = not isinstance(loader.dataset, IterableDataset)
+    return bool(is_indexed and not length_of(loader._index_sampler) and length_of(loader))
 
 
 def _world_size() -> int:

@@ -4,13 +4,13 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import dataloader
 
 from autobs.core.protocol import Shard, Step
-from autobs.probe.data.loader_state import LoaderState
+from autobs.probe.data.loader_state import LoaderState, is_endless
 from autobs.probe.data.shards import Shards
 from autobs.probe.patching import Hook, around, when_imported
 from autobs.probe.reporter import Reporter
@@ -50,7 +50,7 @@ class Loaders:
         self.ends_epoch = False
         self.feeds_short_batch = False
         self.evaluation_batches = 0  # The most that a loader yields if it does not train, or 0 for all.
-        # The climb sets these two: what the main loader yields in place of its own batch, and how much larger it is.
+        # What the main loader yields in place of its own batch, and how much larger that is.
         self.replacement: Callable[[LoaderState], Any | None] | None = None
         self.growth = 1.0
         self._install()
@@ -130,7 +130,21 @@ class Loaders:
                 loader, self._order.get(loader, self._created), os.path.join(self._shared_folder, name)
             )
             self._states.append(self._state_of[loader])
-        state = self._state_of[iterator] = self._state_of[loader]
+        self._state_of[iterator] = self._state_of[loader]
+        self._restart(self._state_of[loader])
+
+    def _epoch_of_endless(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        """Its one iterator knows nothing of the epochs, so they begin and end here."""
+        if loader in self._state_of:
+            self._restart(self._state_of[loader])
+        for batch in batches:
+            yield batch
+            if self._state_of[loader].is_cut:
+                break
+        if loader in self._state_of:
+            self._ended(self._state_of[loader])
+
+    def _restart(self, state: LoaderState) -> None:
         if state.trains and state.drawn:
             self.epochs += 1
         # A script may create its loader anew for each epoch.
@@ -153,7 +167,7 @@ class Loaders:
                 each: it for each, it in self._pending.items() if not (self._is_held_out(each) and each.is_at_end)
             }
         is_last = self._cut_if_due(state)
-        if state.is_cut and not is_last:
+        if state.is_cut and not (is_last or is_endless(state.loader)):
             self._ended(state)
             raise StopIteration
         batch = state.short_batch() if is_last else None
@@ -223,7 +237,7 @@ class Loaders:
             self._shards.was_empty(state.loader)
 
     def _install(self) -> None:
-        base = dataloader._BaseDataLoaderIter
+        base, kinds = dataloader._BaseDataLoaderIter, set[Any]()
 
         @around(dataloader.DataLoader, "__init__")
         def _created(create: Hook, loader: Any, *args: Any, **options: Any) -> None:
@@ -233,6 +247,12 @@ class Loaders:
             self._order[loader] = self._created
             self._datasets.add(id(loader.dataset))
             self._reporter.update(datasets=len(self._datasets))
+            if (kind := type(loader)) not in kinds and kind.__len__ is not dataloader.DataLoader.__len__:
+                kinds.add(kind)
+                around(kind, "__iter__")(iterate)
+
+        def iterate(original: Hook, loader: Any) -> Any:
+            return self._epoch_of_endless(loader, original(loader)) if is_endless(loader) else original(loader)
 
         def begin(original: Hook, iterator: Any, loader: Any, *args: Any, **options: Any) -> None:
             self._begin_epoch(iterator, loader)

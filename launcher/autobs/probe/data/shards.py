@@ -1,6 +1,5 @@
 """How many batches each of the script's loaders has on this rank, including those that it has yet to use."""
 
-import os
 import weakref
 from collections import Counter
 from dataclasses import replace
@@ -26,10 +25,7 @@ class Shards:
         self._shards: dict[str, Shard] = {}
 
     def created(self, loader: Any) -> None:
-        frame = next(
-            (each for each in libraries.calling_frames() if not libraries.is_library(each.f_code.co_filename)), None
-        )
-        place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "a library"
+        place = libraries.users_line()
         self._places[place] += 1
         if self._places.total() <= _MOST_LOADERS:
             self._names[loader] = place if self._places[place] == 1 else f"{place} (number {self._places[place]})"

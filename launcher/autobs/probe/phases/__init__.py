@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 
 from autobs.core.protocol import Phase
 from autobs.probe.network import connections, gate
-from autobs.probe.phases import climb, epochs, first_steps, later_work
+from autobs.probe.phases import climb, epochs, first_steps, later_work, objective
 from autobs.probe.phases.controls import Controls
 
 PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
     Phase.WARM_UP: first_steps.warm_up,
     Phase.WORST_BATCH: first_steps.worst_batch,
+    Phase.OBJECTIVE: objective.read,
     Phase.CLIMB: climb.climb,
     Phase.TIMING: first_steps.timing,
     Phase.WATCH: first_steps.watch,
@@ -23,22 +24,23 @@ PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
     Phase.PERIODIC_WORK: later_work.periodic_work,
     Phase.EPOCH_ENDS: epochs.end,
     Phase.EPOCH_COUNT: epochs.count,
+    Phase.LATER_EPOCHS: epochs.later,
 }
 
 
 def run(trial: Controls) -> Iterator[None]:
     """Starts after the first step, and returns when the trial has passed."""
     for name, length in trial.config.phases.items():
-        if trial.report.settled and not _may_go_on(trial, Phase(name)):
+        if trial.report.settled and trial.report.is_inference and name not in (Phase.CLIMB, Phase.TIMING):
+            continue
+        if trial.report.settled and not _may_go_on(trial):
             return
         trial.begin(Phase(name))
         yield from PHASES[name](trial, length)
         trial.reporter.update(uses=trial.watcher.uses)
 
 
-def _may_go_on(trial: Controls, phase: Phase) -> bool:
-    if trial.report.is_inference and phase not in (Phase.CLIMB, Phase.TIMING):
-        return False
+def _may_go_on(trial: Controls) -> bool:
     # Later work may write through such a connection, as a checkpoint to a database does.
     found = trial.any_rank.gather(connections.unguarded(trial.any_rank.gather(gate.local_addresses())))
     trial.reporter.update(open_connections=tuple(sorted(found)))

@@ -9,18 +9,20 @@ from autobs.probe.data.loaders import Loaders
 from autobs.probe.memory.meter import Meter
 from autobs.probe.phases.any_rank import AnyRank
 from autobs.probe.reporter import Reporter
+from autobs.probe.watching.gradients import Gradients
 from autobs.probe.watching.watcher import Watcher
 
 
 @dataclass
 class Controls:
-    """A phase changes the script through `loaders` and `watcher` alone."""
+    """A phase changes the script through `loaders`, `watcher` and `gradients` alone."""
 
     config: TrialConfig
     reporter: Reporter
     meter: Meter
     loaders: Loaders
     watcher: Watcher
+    gradients: Gradients
     any_rank: AnyRank
     expects_more: Callable[[], bool]  # Whether an allocation is known to be still to come.
     phase: Phase = Phase.WARM_UP

@@ -2,8 +2,10 @@
 
 from collections.abc import Generator, Iterator
 
-from autobs.core.protocol import Usage
+from autobs.core import names
+from autobs.core.protocol import Usage, Use
 from autobs.probe.phases.controls import Controls
+from autobs.probe.watching import numbers
 
 _PREFETCHED_STEPS = 5
 _EPOCHS_FOR_AN_EVALUATION, _LONGEST_PERIOD = 12, 256
@@ -33,6 +35,44 @@ def count(trial: Controls, length: int) -> Iterator[None]:
     while not trial.any_rank(not trial.loaders.main or trial.report.epochs > length or trial.seconds_left < 0):
         if not (yield from _end_epoch(trial)):
             return
+
+
+def later(trial: Controls, length: int) -> Iterator[None]:
+    """Two steps each of at most `length` epochs in which something may begin, since the first allocates its state."""
+    uses = [
+        use for use in trial.watcher.uses if use.follows_the_epochs and use.place not in trial.config.final_thresholds
+    ]
+    loop = next((use for use in uses if use.usage is Usage.LOOP and trial.watcher.marks_ahead(use)), None)
+    if trial.any_rank(trial.loaders.main is None):
+        return
+    if trial.any_rank(loop is None):
+        if trial.any_rank(bool(passed := _thresholds_before_the_end(uses))):
+            numbers.pretended |= {
+                (use.names, int(use.sightings[-1].number)): int(use.sightings[-1].counter) + 1 for use in passed
+            }
+            yield from _visit_next_epoch(trial, passed[0].place if passed else "")
+        return
+    assert loop
+    for _ in range(length):  # The ranks may not all compare the epoch with the same numbers.
+        if not (ahead := trial.any_rank.gather(list(map(str, trial.watcher.marks_ahead(loop))))):
+            return
+        trial.watcher.skip_to(loop, min(map(int, ahead)))
+        yield from _visit_next_epoch(trial, loop.place)
+
+
+def _thresholds_before_the_end(uses: list[Use]) -> list[Use]:
+    """A framework's loop cannot skip epochs, so its numbers pretend to be the next one."""
+    ahead = [
+        use for use in uses if use.usage is Usage.THRESHOLD and use.sightings[-1].number > use.sightings[-1].counter
+    ]
+    end = max((use.sightings[-1].number for use in ahead if names.are_the_epochs(use.names)), default=None)
+    return [use for use in ahead if end is None or use.sightings[-1].number < end - 1]
+
+
+def _visit_next_epoch(trial: Controls, place: str) -> Iterator[None]:
+    trial.reporter.update(passing=place, is_in_later_epochs=True)
+    yield from _end_epoch(trial)
+    yield
 
 
 def _is_last_epoch(trial: Controls) -> bool:

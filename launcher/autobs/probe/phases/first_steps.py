@@ -37,8 +37,8 @@ def timing(trial: Controls, length: int) -> Iterator[None]:
 
 def watch(trial: Controls, length: int) -> Iterator[None]:
     def goes_on() -> bool:
-        steps = [step for step in trial.report.steps if step.phase is not Phase.CLIMB]
-        return len(steps) < length and sum(step.batches for step in steps) < (trial.config.watched_batches or math.inf)
+        steps = [step for step in trial.report.steps if step.phase not in (Phase.OBJECTIVE, Phase.CLIMB)]
+        return len(steps) < length and sum(step.batches for step in steps) < (trial.config.most_batches or math.inf)
 
     while trial.any_rank(goes_on()):
         yield

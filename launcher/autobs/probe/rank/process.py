@@ -14,7 +14,7 @@ from autobs.probe import parsers
 from autobs.probe.inputs import Inputs
 from autobs.probe.memory.host_meter import HostMeter
 from autobs.probe.patching import when_imported
-from autobs.probe.rank import children, numa, run_script, torch_rendezvous
+from autobs.probe.rank import children, numa, run_script, seeds, torch_rendezvous
 from autobs.probe.reporter import Reporter
 from autobs.probe.tracebacks import failure_of
 from autobs.probe.watching.watcher import Watcher
@@ -64,6 +64,7 @@ def run(program: Program, request: Request, rank: int, file_bytes: int) -> NoRet
     if program.numa_binding:
         numa.bind(program.numa_binding, rank)
     children.prepare(request.folder, rank)
+    seeds.sow(request.shared_folder)
     probe = Probe(reporter, request, file_bytes)
     _watch_stdin(reporter)
     when_imported("torch.distributed.rendezvous", torch_rendezvous.adapt)
@@ -101,8 +102,6 @@ def become_worker(request: Request, rank: int) -> None:
     dump_stack_on_signal(request.folder, rank)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(request.ranks[rank])
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()  # Otherwise every forked rank would draw the same numbers.
 
 
 def dump_stack_on_signal(folder: str, name: int) -> None:

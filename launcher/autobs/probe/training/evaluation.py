@@ -30,6 +30,8 @@ class Evaluation:
         allocated = self._meter.gpus.total_allocated()
         if state.drawn and state.passes == 1 and len(state.costs) < _MOST_MEASURED_BATCHES:
             state.costs.append((self._calls, self._inputs, state.last_bytes, allocated - self._allocated))
+        if state.drawn and self._calls > self._reporter.report.model_calls[0]:
+            self._reporter.update(model_calls=(self._calls, state.batch_size or 0))
         self._calls, self._inputs, self._allocated, self._drawn_from = 0, 0, allocated, state
         self._reporter.update(stage=Stage.EVALUATING, eval_batch_size=state.batch_size)
         self._meter.glance()

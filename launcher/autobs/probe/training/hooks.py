@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autobs.core.oom import is_out_of_memory
 from autobs.probe import environment
@@ -94,6 +94,7 @@ class Hooks:
                 self._captured_backwards += is_a_batch
             else:
                 self._training.backward_begins(is_a_batch)
+                self._training.gradients.backward((args[0] if args else kwargs["tensors"]) if counts else ())
             self._in_backward += 1
             try:
                 with self._seeing_errors():
@@ -119,6 +120,23 @@ class Hooks:
             elif os.getpid() == self._process:
                 self._training.optimizer_stepped(optimizer)
 
+        def stepping(optimizer: Optimizer, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+            gradients, closure = self._training.gradients, options.get("closure") or next(iter(args[1:2]), None)
+            if not gradients.holds_weights or self._is_capturing() or os.getpid() != self._process:
+                return None
+            if not callable(closure):
+                return gradients.before_step(optimizer)
+
+            def then_read() -> Any:
+                loss = closure()
+                gradients.before_step(optimizer)
+                return loss
+
+            return (
+                ((optimizer, then_read, *args[2:]), options) if args[1:] else (args, options | {"closure": then_read})
+            )
+
+        register_optimizer_step_pre_hook(_disable_dynamo(stepping))
         register_optimizer_step_post_hook(_disable_dynamo(stepped))
 
         @around(Optimizer, "add_param_group", needed_to="see the learning rate")
@@ -127,9 +145,11 @@ class Hooks:
             self._training.group_added(optimizer, param_group)
 
         @around(torch.amp.GradScaler, "step", needed_to="see skipped steps")  # type: ignore[attr-defined, unused-ignore]
-        def _scaled(step: Hook, *args: Any, **kwargs: Any) -> Any:
+        def _scaled(step: Hook, scaler: Any, *args: Any, **kwargs: Any) -> Any:
             before = self._optimizer_steps
-            result = step(*args, **kwargs)
+            if self._training.gradients.is_reading and not self._is_capturing():
+                self._training.gradients.loss_scale = scaler.get_scale() or 1.0
+            result = step(scaler, *args, **kwargs)
             if self._optimizer_steps == before:
                 self._training.step_skipped()
             return result

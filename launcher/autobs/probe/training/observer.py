@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from autobs.core.oom import Cause
-from autobs.core.protocol import Failure, Request, Stage
+from autobs.core.protocol import Failure, Phase, Request, Stage
 from autobs.probe import phases, sandbox
 from autobs.probe.data import shapes
 from autobs.probe.data.loaders import Loaders
@@ -22,6 +22,7 @@ from autobs.probe.training import adapters
 from autobs.probe.training.checkpoints import Checkpoints
 from autobs.probe.training.evaluation import Evaluation
 from autobs.probe.training.recorder import Recorder
+from autobs.probe.watching.gradients import Gradients
 from autobs.probe.watching.watcher import Watcher
 
 _MOST_SKIPPED_STEPS = 100
@@ -45,8 +46,16 @@ class TrainingObserver:
         self._loaders: Loaders = Loaders(
             reporter, request.shared_folder, self._batch_wanted, self._batch_drawn, self._evaluation.batch_wanted
         )
+        self.gradients = Gradients(holds_weights=Phase.OBJECTIVE in request.config.phases)
         self._trial = Controls(
-            request.config, reporter, self.meter, self._loaders, watcher, self._any_rank, self._expects_more
+            request.config,
+            reporter,
+            self.meter,
+            self._loaders,
+            watcher,
+            self.gradients,
+            self._any_rank,
+            self._expects_more,
         )
         self._recorder, self._phases = Recorder(self._trial), phases.run(self._trial)
         self._has_optimizer = self._is_learning = self._has_inferred = self._has_gradients = False
@@ -144,6 +153,7 @@ class TrainingObserver:
             self._step()
         else:
             self._recorder.cycle_ended(self._backwards)
+            self.gradients.clear()
             self._backwards, self._has_gradients = 0, False
 
     def graph_replayed(self, backwards: int, optimizers: list[Any]) -> None:
@@ -160,7 +170,9 @@ class TrainingObserver:
             self._step()
         self._evaluation.training_goes_on()
         self._any_rank.leave()
-        with_epoch = bool(self._loaders.main and self._loaders.main.is_at_end)
+        with_epoch = bool(
+            self._loaders.main and self._loaders.main.is_at_end and not self._reporter.report.is_in_later_epochs
+        )
         self._reporter.update(has_ended=True, ended_with_epoch=with_epoch, uses=self.watcher.uses)
         self.meter.check(with_workers=True)
 
@@ -195,6 +207,7 @@ class TrainingObserver:
         if not self._is_learning:
             self._is_learning = True
             self._checkpoints.training_began()
+            self._reporter.update(holds_weights=self.gradients.holds_weights and self._has_optimizer)
             self.watcher.loops.remove()
             self.watcher.watch_what_is_held(with_loops=False)  # A framework builds its state after the optimizer.
             self._reporter.update(**self._inputs.collect(), strays=tuple(copy_names.derived()))

@@ -12,7 +12,8 @@ from autobs.probe.training.param_groups import ParamGroups
 from autobs.probe.watching.schedulers import Schedulers
 
 # These may take hundreds of steps, and say nothing new about the schedule.
-_LONG_PHASES = (Phase.CLIMB, Phase.SHAPES, Phase.FIXED_PERIODS, Phase.EPOCH_COUNT)
+_LONG_PHASES = (Phase.CLIMB, Phase.SHAPES, Phase.FIXED_PERIODS, Phase.EPOCH_COUNT, Phase.LATER_EPOCHS)
+_STEPS_FOR_A_SCHEDULER = 3
 
 
 class Recorder:
@@ -53,7 +54,11 @@ class Recorder:
         with trial.watcher.looking_away():
             for found in (*literals.find(), *self._schedulers.lengths()) if is_brief else ():
                 trial.watcher.saw(*found)
-        trial.watcher.stepped(self._batches, trial.report.epochs)
+            if len(trial.report.steps) == _STEPS_FOR_A_SCHEDULER:
+                ahead = self._schedulers.lrs_ahead(_STEPS_FOR_A_SCHEDULER)
+                trial.reporter.update(lrs_ahead=ahead, scheduler_place=self._schedulers.place)
+        if trial.phase is not Phase.LATER_EPOCHS:  # Skipped epochs would put the counters out of step.
+            trial.watcher.stepped(self._batches, trial.report.epochs)
         trial.reporter.add_step(
             replace(
                 step,

@@ -1,1 +1,1 @@
-"""Watches how the script uses its whole numbers, and lets a trial bring forward what they put off."""
+"""Watches the script's whole numbers, schedulers and gradients, and lets a trial bring forward what they put off."""

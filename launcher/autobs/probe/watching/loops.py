@@ -59,10 +59,11 @@ class Loops:
         return environment.is_compiling() or os.getpid() != self._process
 
     def _range(self, *args: Any) -> Sequence[int]:
-        if self._stands_aside() or len(args) > 2:
+        if self._stands_aside():
             return range(*map(plain, args))
         numbers, follow = range(*args), self._follower_at(sys._getframe(1))
-        return _Range(numbers, lambda: follow(numbers, numbers.start, args[-1]))
+        first, limit = (numbers.start, args[-1]) if len(args) < 3 else (0, len(numbers))
+        return _Range(numbers, lambda: follow(numbers, first, limit))
 
     def _islice(self, items: Iterable[Any], *args: Any) -> Iterator[Any]:
         sliced = itertools.islice(items, *args)

@@ -4,6 +4,7 @@ Python gives a subclass's reflected method the first turn, so `step >= args.star
 and arithmetic with a float on the left see a plain number.
 """
 
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -45,6 +46,19 @@ class Watched(int):
         return self.names, int(self)
 
 
+class Index(Watched):
+    """A loop's index, which notes each value that the script waits for, as in `epoch == 25`."""
+
+    marks: set[int]
+    offset: int  # From the index itself, as in `epoch + 1`.
+
+    @classmethod
+    def of(cls, value: int, marks: set[int], offset: int = 0) -> Self:
+        index = cls(value)
+        index.marks, index.offset = marks, offset
+        return index
+
+
 Key = tuple[tuple[str, ...], int]
 pretended: dict[Key, int] = {}
 listener: Callable[[Usage, Watched, float, FrameType], None] | None = None
@@ -67,6 +81,15 @@ def _operate(apply: Hook, usage: Usage | None, left: Any, right: Any) -> Any:
         return NotImplemented
     if environment.is_compiling():
         return apply(plain(left), plain(right))
+    index, other = (left, right) if isinstance(left, Index) else (right, left)
+    if isinstance(index, Index):
+        if usage is Usage.THRESHOLD and abs(plain(other)) < 1e9:
+            index.marks.add(math.ceil(plain(other)) - index.offset)
+        if type(other) is int and (apply is operator.add or (apply is operator.sub and index is left)):
+            return Index.of(apply(int(index), other), index.marks, apply(index.offset, other))
+        left, right = (int(each) if isinstance(each, Index) else each for each in (left, right))
+        if not isinstance(other, Watched) or isinstance(other, Index):
+            return apply(left, right)
     if listener and usage:
         if isinstance(right, Watched):
             listener(usage, right, plain(left), sys._getframe(2))

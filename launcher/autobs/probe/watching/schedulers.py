@@ -1,17 +1,18 @@
 """Reads from torch's schedulers what they will do after the trial's last step."""
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, SequentialLR
 
-from autobs.core.protocol import Usage, Use
+from autobs.core.protocol import STEPS_AHEAD, Usage, Use
+from autobs.probe import libraries
 from autobs.probe.patching import Hook, around
 
 _LENGTHS = ("milestones", "step_size", "T_max", "T_0")
-_AHEAD = sorted({round(1.02**power) for power in range(750)})  # Up to step 2.7 million.
 
 
 class Schedulers:
@@ -19,10 +20,11 @@ class Schedulers:
 
     def __init__(self) -> None:
         self._all: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.place = ""  # The line that builds the first.
 
         @around(LRScheduler, "step")
         def _(step: Hook, scheduler: Any, *args: Any, **options: Any) -> Any:
-            self._all[id(scheduler)] = scheduler
+            self._all[id(scheduler)], self.place = scheduler, self.place or libraries.users_line()
             return step(scheduler, *args, **options)
 
     def lengths(self) -> Iterator[tuple[Use, float, float]]:
@@ -33,6 +35,17 @@ class Schedulers:
                 for index, each in enumerate([value] if isinstance(value, int | float) else sorted(value or ())):
                     place = f"{type(scheduler).__name__}.{name}" + f"[{index}]" * (name == "milestones")
                     yield Use(place, Usage.SPAN, getattr(each, "names", ())), each, scheduler.last_epoch
+
+    def lrs_ahead(self, steps: int) -> tuple[float, ...]:
+        """Those of the first scheduler that has moved in each of the `steps` so far."""
+        known, found = list(self._all.values()), []
+        inner = [each for outer in known for each in getattr(outer, "_schedulers", ())]
+        outermost = [each for each in known if not any(each is other for other in inner)]
+        if scheduler := next((each for each in outermost if getattr(each, "last_epoch", 0) >= steps), None):
+            with contextlib.suppress(Exception):  # It may know only the run's steps.
+                for step in STEPS_AHEAD:
+                    found.append(_lr_at(scheduler, step * (int(scheduler.last_epoch) // steps)))
+        return tuple(found)
 
     def peak_factor(self, group: dict[str, Any]) -> float:
         """The factor to which a LambdaLR warms the group's learning rate up."""
@@ -45,10 +58,19 @@ class Schedulers:
         return 1.0
 
 
+def _lr_at(scheduler: Any, count: int) -> float:
+    if isinstance(scheduler, SequentialLR):
+        starts = [0, *(int(each) for each in scheduler._milestones if each <= count)]
+        return _lr_at(scheduler._schedulers[len(starts) - 1], count - starts[-1])
+    later = copy.copy(scheduler)
+    later.last_epoch, later._step_count, later._get_lr_called_within_step = count, count + 1, True
+    return float(getattr(later, "_get_closed_form_lr", later.get_lr)()[0])
+
+
 def _first_peak(factor: Callable[[int], float]) -> float:
     peak = 0.0
     with contextlib.suppress(Exception):  # It is the script's own function, which may know only the run's steps.
-        for step in _AHEAD:
+        for step in STEPS_AHEAD:
             if (value := float(factor(step))) <= peak:
                 return 1.0 if abs(peak - 1) < 0.03 else peak
             peak = value

@@ -1,20 +1,28 @@
 """Hands the script watched numbers, and records what it sets them against."""
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
 from autobs.core import names
-from autobs.core.protocol import Sighting, Usage, Use
+from autobs.core.protocol import MOST_EPOCHS, Sighting, Usage, Use
+from autobs.probe.libraries import place_of
 from autobs.probe.reporter import Reporter
 from autobs.probe.watching import numbers
 from autobs.probe.watching.loops import Follow, Loops
-from autobs.probe.watching.numbers import Watched
+from autobs.probe.watching.numbers import Index, Watched
 
 _FIRST_SIGHTINGS, _MOST_USES = 4, 500
+
+
+@dataclass
+class _Progress:
+    """How far a loop has come."""
+
+    next_index: int
+    marks: set[int]  # The indices that the script waits for, if it may count epochs.
 
 
 class Watcher:
@@ -27,6 +35,7 @@ class Watcher:
         self._hurried: dict[Use, numbers.Key] = {}
         self._counters: tuple[int, ...] = ()  # While intervals are hurried, the values that a counter may have.
         self._accumulation = 0
+        self._progress: dict[str, _Progress] = {}
         self.is_in_model = False
         numbers.spare_strict_libraries()
 
@@ -92,6 +101,14 @@ class Watcher:
             numbers.pretended.pop(key, None)
         self._counters = ()
 
+    def marks_ahead(self, loop: Use) -> list[int]:
+        """The last index is always among them."""
+        progress = self._progress[loop.place]
+        return [each for each in progress.marks if progress.next_index <= each < loop.sightings[-1].number]
+
+    def skip_to(self, loop: Use, index: int) -> None:
+        self._progress[loop.place].next_index = index
+
     def _used(self, usage: Usage, number: Watched, counter: float, frame: FrameType) -> None:
         use = Use(place_of(frame), usage, number.names)
         self.saw(use, number, counter)
@@ -108,10 +125,14 @@ class Watcher:
 
         def follow(items: Iterable[Any], first: int, limit: int) -> Iterator[Any]:
             use = Use(place, Usage.LOOP, getattr(limit, "names", ()))
+            may_skip = isinstance(items, range) and items.step == 1 and len(items) <= MOST_EPOCHS
+            progress = self._progress[place] = _Progress(first, {int(limit) - 1} if may_skip else set())
             try:
                 for index, item in enumerate(items, first):
-                    self.saw(use, limit, index)
-                    yield item
+                    if index >= progress.next_index:
+                        progress.next_index = index + 1
+                        self.saw(use, limit, index)
+                        yield Index.of(item, progress.marks) if may_skip else item
             finally:  # Only a loop that is still running at the end of a step counts.
                 self._latest.pop(use, None)
 
@@ -120,7 +141,3 @@ class Watcher:
 
 def _has_moved(sightings: Iterable[Sighting]) -> bool:
     return len({each.counter for each in sightings}) > 1
-
-
-def place_of(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

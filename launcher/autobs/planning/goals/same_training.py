@@ -1,0 +1,41 @@
+"""For the goals that promise the user's own training: keeps the script's size, or stops, if another would change it."""
+
+from dataclasses import replace
+
+from autobs.core import variables
+from autobs.core.errors import LaunchError
+from autobs.core.protocol import Phase
+from autobs.core.search import smallest_failure
+from autobs.planning.candidate import Candidate
+from autobs.planning.goals.choosing import Choice
+from autobs.planning.reasons import Reason
+from autobs.planning.script import lr_curve, objective
+from autobs.planning.search.space import Space
+
+
+def kept(choice: Choice) -> Choice:
+    """The script's own size in place of `choice`, if that is allowed and the trials have not proven another."""
+    script, default = choice.space.script, choice.space.script.batch.default
+    own = replace(choice.space, only=(default,))
+    has_passed = any(each.size == default < smallest_failure(own.results) for each in own.results)
+    if script.evidence.is_inference or not (has_passed and default in own.sizes):
+        return choice
+    if found := next(filter(None, (objective.difference(script, size) for size, _ in script.tried)), None):
+        return Choice(own, default, limit=Reason.OTHER_OBJECTIVE(found))
+    if Phase.OBJECTIVE not in script.evidence.trials[0].config.phases and (choice.wanted or choice.best) != default:
+        return Choice(own, default, limit=Reason.UNCOMPARED())
+    return choice
+
+
+def check(space: Space, numbers: Candidate) -> None:
+    """Raise if `numbers`, which take the place of a size that cannot be kept, would train something else."""
+    script, size = space.script, numbers.batch_size
+    cannot = f"batch size {script.batch.default} cannot be kept, and {size}"
+    goal = "same-global" if space.task.keeps_global_batch else "balanced"
+    anyway = f"to launch all the same:  {variables.BATCH_SIZE}={size} autobs-launch --goal {goal} ..."
+    if found := objective.difference(script, size):
+        hint = "free some memory, or make the loss a mean over independent samples that is divided by the accumulation"
+        raise LaunchError(f"{cannot} would train another objective: {found}", f"{hint}\n{anyway}")
+    if space.task.balances and script.step_growth(numbers) < 1 and (line := lr_curve.over_too_soon(script, numbers)):
+        hint = f"derive {line} from the run's length, as with len(loader), or give the script an accumulation setting"
+        raise LaunchError(f"{cannot} takes more steps, which {line} would not follow", f"{hint}\n{anyway}")

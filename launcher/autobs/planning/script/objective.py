@@ -1,0 +1,119 @@
+"""Whether a step at another size or accumulation has the same loss and gradient, within the script's own noise."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autobs.core.noise import standard_error
+from autobs.core.protocol import Reading
+from autobs.planning.candidate import Candidate, Role
+from autobs.planning.script.facts import Script
+from autobs.planning.trials.trial import Trial
+
+# Shares by which the losses may differ: on the same samples, on others, and on other weights too.
+_SAME_SAMPLES, _OTHER_SAMPLES, _OTHER_WEIGHTS = 0.02, 0.1, 0.45
+# In half precision, rounding alone turns a deep network's gradient. So only its length is compared.
+_GRADIENT = 0.25
+_STANDARD_ERRORS = 3.5
+
+
+def samples_to_repeat(script: Script | None, numbers: Candidate | None) -> int | None:
+    """As many as an earlier trial repeated, or else so few that a smaller size can be compared with this one."""
+    if not (script and numbers):
+        return None
+    earlier = (trial.report.objective.repeated_samples for trial in script.evidence.trials)
+    return max((each for each in earlier if 0 < each <= numbers.batch_size), default=smaller_size(script, numbers))
+
+
+def smaller_size(script: Script, numbers: Candidate) -> int:
+    return max(numbers.batch_size // 2 // script.batch.multiple, 1) * script.batch.multiple
+
+
+def difference(script: Script, size: int) -> str:
+    """In words, or empty if there is none or no two trials can tell."""
+    if size == script.batch.default or not (pair := trials_to_compare(script, size)):
+        return ""
+    own, other = (_readings(each) for each in pair)
+    first, second = (each.report.objective for each in pair)
+    sizes = [script.batch.given(each) for each in pair]
+    is_exact = first.repeated_samples and not any(each % first.repeated_samples for each in sizes)
+    tolerance = _OTHER_WEIGHTS if first.weights != second.weights else _SAME_SAMPLES if is_exact else _OTHER_SAMPLES
+    (length, noise), (other_length, other_noise) = _gradient(own), _gradient(other)
+    gap = abs(length - other_length) - _GRADIENT * max(length, other_length)
+    totals = [[each.loss for each in readings] for readings in (own, other)]
+    means = [[each.loss / each.batches for each in readings] for readings in (own, other)]
+    # Some scripts divide the gradient by the accumulation, and not the loss.
+    if _are_apart(*totals, tolerance=tolerance) and (gap > 0 or _are_apart(*means, tolerance=tolerance)):
+        what, values = "loss", [statistics.fmean(each) for each in totals]
+    elif first.weights == second.weights and gap > _STANDARD_ERRORS * math.hypot(noise, other_noise) + 1e-9:
+        what, values = "gradient", [length, other_length]
+    else:
+        return ""
+    before, after = (f"{each} x {readings[0].batches}" for each, readings in zip(sizes, (own, other), strict=True))
+    return f"a step's {what} is {values[0]:.3g} at {before}, and {values[1]:.3g} at {after}"
+
+
+def trials_to_compare(script: Script, size: int) -> tuple[Trial, Trial] | None:
+    """A trial with other numbers, at the script's own size if that can be, and the latest at `size`."""
+    if not (trial := _latest(script, size)):
+        return None
+    others = [each for each_size, each in script.tried if each_size != size and not each.tests]
+    others += [
+        each for each in script.evidence.trials if each.candidate and each.candidate == _unaccumulated(script, trial)
+    ]
+    repeated = trial.report.objective.repeated_samples
+    alike = [
+        t for t in others if _readings(t) and (t.ranks, t.report.objective.repeated_samples) == (trial.ranks, repeated)
+    ]
+    return (min(alike, key=lambda each: script.batch.given(each) != script.batch.default), trial) if alike else None
+
+
+def missing_trial(script: Script, numbers: Candidate) -> int | Candidate | None:
+    """The size or the numbers that `numbers` have yet to be compared with."""
+    size = numbers.batch_size
+    if size == script.batch.default or trials_to_compare(script, size) or not (trial := _latest(script, size)):
+        return None
+    other = trial.report.objective.repeated_samples or smaller_size(script, numbers)
+    if other < size:
+        return None if script.has_tried(other) else other
+    single = _unaccumulated(script, trial)
+    return None if any(each.candidate == single for each in script.evidence.trials) else single
+
+
+def _unaccumulated(script: Script, trial: Trial) -> Candidate | None:
+    """If there is no smaller size, the accumulation alone is compared."""
+    if not (trial.candidate and (trial.candidate.grad_accum or 1) > 1 and script.accumulation.can_be_set):
+        return None
+    numbers = Candidate(trial.candidate.batch_size, 1, tests=Role.ACCUM)
+    return replace(numbers, edits=(*script.batch.edits(numbers), *script.accumulation.edits(numbers)))
+
+
+def _latest(script: Script, size: int) -> Trial | None:
+    """An experiment may have changed a weight of the loss."""
+    return next((t for each, t in reversed(script.tried) if each == size and _readings(t) and not t.tests), None)
+
+
+def _readings(trial: Trial) -> list[Reading]:
+    found = [each for each in trial.report.objective.readings if each.batches == trial.accumulation.batches]
+    return found if len(found) > 1 else []
+
+
+def _are_apart(one: Sequence[float], other: Sequence[float], *, tolerance: float) -> bool:
+    errors = [standard_error(one), standard_error(other)]
+    if min(len(one), len(other)) < 8:  # So few values may be alike by chance.
+        errors = [
+            max(statistics.stdev(one), statistics.stdev(other)) / math.sqrt(min(len(one), len(other))),
+            max(errors),
+        ]
+    first, second = statistics.fmean(one), statistics.fmean(other)
+    allowed = tolerance * max(abs(first), abs(second)) + _STANDARD_ERRORS * math.hypot(*errors)
+    return abs(first - second) > allowed + 1e-6
+
+
+def _gradient(readings: Sequence[Reading]) -> tuple[float, float]:
+    """The length of the mean gradient, and how much noise may add to it."""
+    columns = list(zip(*(each.gradient for each in readings), strict=True))
+    means = [math.fsum(column) / len(column) for column in columns]
+    spread = sum(math.dist(each.gradient, means) ** 2 for each in readings) / (len(readings) - 1)
+    return math.hypot(*means), math.sqrt(spread / len(readings))

@@ -1,0 +1,70 @@
+"""Reads the loss and the gradient of a step, and holds the weights by giving the optimizer zeros instead."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from autobs.core.protocol import Reading
+from autobs.probe.patching import Hook, around
+
+_SUMS = 251  # Enough to keep a gradient's length within a few percent. As a prime, it lines up with no dimension.
+
+
+class Gradients:
+    """The phase for the objective sets the two switches."""
+
+    def __init__(self, holds_weights: bool) -> None:
+        self.holds_weights, self.is_reading = holds_weights, False
+        self.weights = ""
+        self.loss_scale = 1.0
+        self.clear()
+
+        @around(clip_grad, "_clip_grads_with_norm_")
+        def _(clip: Hook, *args: Any, **options: Any) -> Any:
+            """Clipping would hide that a gradient is larger, which matters once it falls below the limit."""
+            return None if self.is_reading else clip(*args, **options)
+
+    def clear(self) -> None:
+        self._loss, self._sums, self._folded = 0.0, [0.0] * _SUMS, 0
+
+    def backward(self, tensors: Any) -> None:
+        if self.is_reading:
+            losses = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+            self._loss += sum(each.item().real for each in losses if torch.is_tensor(each) and each.numel() == 1)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        if not self.weights:
+            ends = _plain([*weights[:2], *weights[-2:]])
+            self.weights = " ".join(f"{each.reshape(-1)[:_SUMS].float().abs().sum().item():.4g}" for each in ends)
+        scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer undoes the loss scale by itself.
+        for gradient in _plain([each.grad for each in weights]):
+            if self.is_reading:
+                self._fold(gradient.reshape(-1), 1.0 if scale is None else float(scale))
+            gradient.zero_()
+
+    def take(self, batches: int) -> Reading | None:
+        """That of the step which has just ended, unless it overflowed."""
+        reading = Reading(batches, self._loss / self.loss_scale, tuple(float(f"{each:.4g}") for each in self._sums))
+        is_whole = self._folded and all(map(math.isfinite, (reading.loss, *reading.gradient)))
+        self.clear()
+        return reading if is_whole else None
+
+    def _fold(self, values: torch.Tensor, scale: float) -> None:
+        rows = len(values) // _SUMS
+        sums = values[: rows * _SUMS].view(rows, _SUMS).sum(0)
+        sums[: len(values) % _SUMS] += values[rows * _SUMS :]
+        for index, each in enumerate(sums.tolist(), self._folded):
+            self._sums[index % _SUMS] += each / scale
+        self._folded += len(values)
+
+
+def _plain(tensors: list[Any]) -> Iterator[torch.Tensor]:
+    """This rank's part of those that are dense and real."""
+    for each in tensors:
+        if each is not None and each.layout is torch.strided and each.is_floating_point() and not each.is_meta:
+            yield getattr(each, "_local_tensor", each).data
