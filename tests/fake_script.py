@@ -198,7 +198,6 @@ class FakeScript:
             "has_process_group": True,
             "loader": Loader(run.size, self.samples, self.epoch, drop_last=False),
             "other_loaders": (Loader(run.second_size, 10**8, None, False),) if run.second_size else (),
-            "datasets": 1,
             "groups": self.groups(candidate, run, has_stepped=False),
             "memory": self.memory(min(run.size, self.room)),
         }

@@ -3,10 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from autobs.core.errors import LaunchError
-from autobs.core.oom import is_out_of_memory
-from autobs.core.variables import batch_size, grad_accum, lr
-
 __version__ = "0.1.0"
 __all__ = [
     "LaunchError",
@@ -24,8 +20,13 @@ __all__ = [
     "plan",
 ]
 
-# These are imported on first use, since most of them need torch.
+# These are imported on first use, since most of them need torch and the command has to start at once.
 _MODULE_OF = {
+    "LaunchError": "core.errors",
+    "is_out_of_memory": "core.oom",
+    "batch_size": "core.variables",
+    "grad_accum": "core.variables",
+    "lr": "core.variables",
     "Plan": "planning.plan",
     "plan": "cli.frontend",
     "Microbatcher": "train.microbatch",
@@ -38,6 +39,9 @@ _MODULE_OF = {
 
 if TYPE_CHECKING:
     from autobs.cli.frontend import plan
+    from autobs.core.errors import LaunchError
+    from autobs.core.oom import is_out_of_memory
+    from autobs.core.variables import batch_size, grad_accum, lr
     from autobs.planning.plan import Plan
     from autobs.train.captured import captured_eval, captured_training
     from autobs.train.executable import find_executable_batch_size

@@ -80,7 +80,7 @@ def test_a_command_leaves_no_trace_and_keeps_only_its_downloads(project, sandbox
 
 
 @slow
-@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
 def test_a_script_that_starts_its_ranks(project, method):
     project.write("train.py", SPAWNS)
     hint = project.error("train.py", *UP_TO_32, "--", "--method", method).splitlines()[-1]

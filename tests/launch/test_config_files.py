@@ -137,8 +137,8 @@ def test_deepspeeds_three_numbers_agree(tmp_path, micro, changes, after):
 @pytest.mark.parametrize(
     ("name", "text", "said"),
     [
-        ("a.yaml", "a:\n\tb: 1", "is not valid YAML: found character '\\t' that cannot start any token at line 2"),
-        ("a.json", '{"a": 1,}', "is not valid JSON"),
+        ("a.yaml", "a:\n\tb: 1", "YAML: while scanning for the next token, found character '\\t' that cannot start"),
+        ("a.json", '{"a": 1', "is not valid JSON"),
         ("a.toml", "a = ", "is not valid TOML"),
         ("a.yaml", "[" * 50_000, "nested too deeply"),
         ("a.json", "[" * 200_000, "nested too deeply"),
@@ -244,3 +244,18 @@ def test_a_file_that_the_command_does_not_name_is_pointed_to(project):
     project.toy(batch_option="", settings="size, lr = json.load(open('run.json'))['batch_size'], args.lr")
     project.write("run.json", '{"batch_size": 8}')
     assert "batch_size in run.json has that value" in project.error("train.py", *UP_TO_32)
+
+
+def test_json_may_have_deepspeeds_comments_and_last_commas(tmp_path):
+    path = tmp_path / "ds.json"
+    path.write_text('{\n// "a": 1,\n"url": "s3://x#y,}", # why\n/* more\n*/ "size": 8, "lr": 1.0,\n}')
+    (size, _) = files.read_all([str(path)]).settings
+    edited = files.edited(str(path), [Edit(Role.BATCH, size, 32)], [str(path)])
+    assert repr(json.loads(edited)) == repr({"url": "s3://x#y,}", "size": 32, "lr": 1.0})
+
+
+def test_yaml_may_have_several_documents(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text("size: 8\n---\nsize: 8\n---\n")
+    (_, second) = files.read_all([str(path)]).settings
+    assert files.edited(str(path), [Edit(Role.BATCH, second, 32)], [str(path)]) == "size: 8\n---\nsize: 32\n---\n"

@@ -126,3 +126,22 @@ def test_a_useless_stderr_is_no_error(project, planned, redirect):
 def test_a_refusal_by_the_system_is_one_clear_error(project, planned, line, status, said):
     error = project.run("sh", "-c", line.format(planned), status=status).err
     assert said in error and error.count("error: ") == 1 and "Traceback" not in error and "Exception" not in error
+
+
+@pytest.mark.slow
+def test_an_interrupted_search_tells_its_best_size(project):
+    project.toy(step="if size > 8: open('/dev/shm/' + os.environ['SIGN'], 'w'); __import__('time').sleep(1e6)")
+    sign = Path("/dev/shm", project.temp.name)
+    launch = project.start("train.py", env={"SIGN": sign.name})
+    wait_for(sign.exists)
+    sign.unlink()
+    launch.send_signal(signal.SIGINT)
+    assert "so far is 8; to use it:  ADAPTIVE_BS_FOR_DIST=8 autobs-launch" in finish(launch, -signal.SIGINT).err
+
+
+def test_ctrl_c_during_the_launchers_own_imports_prints_nothing(project):
+    interrupt = (
+        "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'autobs.core.errors' and signal.raise_signal(2))"
+    )
+    code = f"import signal, sys; signal.signal(2, signal.default_int_handler); {interrupt}; import autobs.__main__"
+    assert project.run(sys.executable, "-c", code, "train.py", status=-signal.SIGINT).err == ""

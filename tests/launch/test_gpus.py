@@ -197,3 +197,11 @@ def test_the_slowest_rank_is_found_under_a_backend_for_cuda_alone(project, gpus)
         sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "train.py"
     ).runs
     assert [run["times"] for run in runs] == [2, 2]
+
+
+def test_an_allocator_with_no_snapshot(project, gpus):
+    """The simulator lacks cudaMallocAsync, so its one difference for a trial is put in here."""
+    gpus(1)
+    refusal = "def refuse(*_): raise RuntimeError('Calling snapshot with backend:cudaMallocAsync is not meaningful.')"
+    project.toy(**ON_CARDS, setup=f"{refusal}\ntorch._C._cuda_memorySnapshot = refuse", step="batch = batch.cuda()")
+    assert project.plan("train.py", "--max-batch-size", 32)["batch_size"] == 32

@@ -238,3 +238,10 @@ def test_pretrained_weights_and_an_edited_script_are_no_resume(project):
     project.launch("train.py", "--max-batch-size", 16)
     project.toy(setup="network.load_state_dict(torch.load('pretrained'))  # Edited.")
     assert project.plan("train.py", "--max-batch-size", 32)["batch_size"] == 32
+
+
+@pytest.mark.slow
+def test_options_after_the_script_work_again_with_their_plan(plain):
+    plain.toy()
+    line = ("train.py", "--default-total-steps", 128, "--plan", "p.json", "--dry-run")
+    assert plain.launch(*line).command == plain.launch(*line).command

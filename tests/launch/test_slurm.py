@@ -2,6 +2,8 @@
 
 import os
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -167,3 +169,11 @@ def test_scancel_during_a_trial_leaves_nothing(project, submit):
 def test_a_wrong_job_script_gets_the_line_to_use(project, submit, script, option, line):
     project.toy()
     assert line in submit(script, sbatch=[option]).end("FAILED").err
+
+
+def test_a_step_from_an_interactive_shell(project, submit):
+    project.toy()
+    inner = "srun -N2 -n2 --overlap --ntasks-per-node=1 autobs-launch train.py --nproc 1 --max-batch-size 32; exit $?"
+    shell = ["salloc", "-N2", "--mem=3500M", "srun", "--pty", "-N1", "-n1", "sh", "-c", inner]
+    done = project.run("script", "-qec", shlex.join(shell), "/dev/null", stdin=subprocess.PIPE)
+    assert [(run["world"], run["size"]) for run in done.runs] == [(2, 32)] * 2

@@ -1,5 +1,8 @@
 """The nodes of a job and the memory of its machine, from variables and files."""
 
+import os
+import subprocess
+
 import pytest
 
 from autobs.core.errors import UsageError
@@ -48,7 +51,6 @@ def test_the_topology(given, environ, shape):
     ("environ", "hint"),
     [
         (BATCH, "srun --ntasks-per-node=1"),
-        (STEP | {"SLURM_PTY_PORT": "5"}, "srun --ntasks-per-node=1"),
         (STEP | {"SLURM_STEP_NUM_TASKS": "16"}, "#SBATCH --ntasks-per-node=1"),
         (STEP | {"SLURM_NODEID": "x"}, "unset it"),
     ],
@@ -72,3 +74,22 @@ def test_a_parent_cgroup_limits_memory_and_its_file_cache_is_room(tmp_path):
             (tmp_path / group / f"memory.{name}").write_text(text)
     (tmp_path / "membership").write_text("0::/job/step\n")
     assert list(resources.cgroup_rooms(tmp_path, tmp_path / "membership")) == [550]
+
+
+@pytest.mark.parametrize("has_a_terminal", [True, False])
+def test_a_step_from_an_interactive_shell_is_not_that_shell(has_a_terminal):
+    ours, theirs = os.openpty()
+    setsid = ["setsid", "--ctty"] if has_a_terminal else ["setsid"]
+    with subprocess.Popen([*setsid, "sh", "-c", "echo; exec sleep 60"], stdin=theirs, stdout=subprocess.PIPE) as task:
+        task.stdout.readline()
+        in_step = slurm.Slurm(STEP | {"SLURM_PTY_PORT": "5", "SLURM_TASK_PID": str(task.pid)}).in_step
+        task.kill()
+    os.close(ours), os.close(theirs)
+    assert in_step is not has_a_terminal
+
+
+@pytest.mark.parametrize(
+    ("visible", "ranks"), [("0,1,2,3", 4), ("2", 1), ("GPU-a1,GPU-b2", 2), ("", None), ("-1", None)]
+)
+def test_the_user_may_narrow_the_jobs_gpus(visible, ranks):
+    assert slurm.Slurm({"SLURM_GPUS_ON_NODE": "4", "CUDA_VISIBLE_DEVICES": visible}).gpus == ranks

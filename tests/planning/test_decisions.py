@@ -1,5 +1,6 @@
 """Exact answers of the planner for one habit at a time."""
 
+import cProfile
 import dataclasses
 
 import pytest
@@ -137,3 +138,14 @@ def test_a_rule_that_gives_the_setting_at_one_size_by_chance_is_not_applied_twic
 def test_the_bound_for_an_unknown_length_is_named_only_if_it_ends_the_search(room, is_said):
     plan = FakeScript(has_length=False, room=room).plan()
     assert any("the search stops at 4096" in note for note in plan.notes) == is_said
+
+
+def test_the_work_grows_in_proportion_to_the_settings():
+    def calls(count):
+        script = FakeScript(settings={f"--opt{index}": 8 for index in range(count)}, batch=8, lr=0.01)
+        with cProfile.Profile() as profile, pytest.raises(LaunchError, match="still trains with batches of 8"):
+            script.plan()
+        ours = (each for each in profile.getstats() if "/autobs/" in getattr(each.code, "co_filename", ""))
+        return sum(each.callcount for each in ours)
+
+    assert calls(200) < 5 * calls(50)

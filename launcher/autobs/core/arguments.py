@@ -1,5 +1,6 @@
 """Reading and rewriting a script's arguments, in whatever style they were typed."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -51,6 +52,7 @@ def is_name(text: str) -> bool:
     return text in TEMPLATES or re.fullmatch(_NAME, text) is not None
 
 
+@functools.cache
 def words(name: str) -> str:
     """Split a name into lower-case words: `--data.batchSize` becomes `data batch size`."""
     return " ".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
@@ -116,7 +118,8 @@ def rewrite(args: Sequence[str], setting: Setting, value: int | float) -> tuple[
     text = format_number(value)
     if setting.name in TEMPLATES:
         return tuple(re.sub(_template_pattern(setting.name), text, word) for word in args)
-    typed = {each.index: each.prefix for each in _occurrences(args) if _is_of(each, setting)}
+    may_be_typed = any(name in " ".join(args) for name in setting.names)  # An experiment may add hundreds of words.
+    typed = {each.index: each.prefix for each in _occurrences(args if may_be_typed else ()) if _is_of(each, setting)}
     if setting.items:
         return _rewrite_list(args, setting, value, typed)
     if typed:

@@ -367,7 +367,7 @@ class Report:
     shards: tuple[Shard, ...] = ()
     short_batch_of: Shard | None = None  # The loader whose short last batch the script is working on.
     only_short_batches: bool = False  # It trained on nothing but the short last batch of an epoch.
-    datasets: int = 0  # How many datasets were given to a DataLoader.
+    has_other_data: bool = False  # A DataLoader has a dataset that it has not trained on, which suggests an evaluation.
     input_extents: tuple[int, ...] = ()  # The shapes of the model's first inputs, end to end.
     groups: tuple[ParamGroup, ...] = ()
     resumed: bool = False  # It loaded an optimizer's state.
@@ -411,11 +411,6 @@ class Report:
 
     # Kept paths that did not exist. The rank has halted, so that they hold nothing that it learned.
     created_kept_paths: tuple[str, ...] = ()
-
-    @property
-    def has_other_data(self) -> bool:
-        """Whether a dataset that it does not train on suggests an evaluation."""
-        return self.datasets > 1 + len(self.other_loaders)
 
     @property
     def must_repeat(self) -> bool:

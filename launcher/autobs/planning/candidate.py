@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 from autobs.core import names, variables
 from autobs.core.arguments import TEMPLATES, Setting, rewrite
@@ -82,7 +83,19 @@ class Candidate:
         return any(edit.setting.is_like(names.WARM_UP) and edit.role.is_whole for edit in self.schedule_changes)
 
     def edit_of(self, setting: Setting) -> Edit | None:
-        return next((edit for edit in self.edits if edit.setting.place == setting.place), None)
+        return self._edits_by_place.get(setting.place)
+
+    @cached_property
+    def _edits_by_place(self) -> dict[object, Edit]:
+        """An experiment may have hundreds of edits."""
+        return {edit.setting.place: edit for edit in reversed(self.edits)}
+
+    @cached_property
+    def edits_by_factor(self) -> dict[Fraction, list[Edit]]:
+        found: dict[Fraction, list[Edit]] = {}
+        for edit in self.edits:
+            found.setdefault(edit.factor, []).append(edit)
+        return found
 
     def factor_of(self, setting: Setting) -> Fraction:
         """The setting may also be one of our variables."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Self
 
+from autobs.core import variables
 from autobs.core.protocol import Phase, TrialConfig
 from autobs.planning import phases
 from autobs.planning.candidate import Role
@@ -32,11 +33,16 @@ class TrialLog:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """The user sees the last trial and the explanation also when the search fails."""
         self.show(self._script)
         if self._script:
             self.progress.explain(explanation.of_knobs(self._script))
+        was_interrupted = error and not isinstance(error, Exception)
+        if was_interrupted and self.goal and self._script and (size := self.goal.best_so_far(self._script)):
+            goal = " --goal balanced" * (self.goal.balances and not self._options.goal)
+            pin = f"{variables.BATCH_SIZE}={size} autobs-launch{goal} ..."
+            self.progress.note(f"the search was interrupted, and the best size so far is {size}; to use it:  {pin}")
 
     def run(self, runner: TrialRunner, step: Try) -> Trial:
         if step.candidate is None:

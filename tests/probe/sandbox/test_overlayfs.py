@@ -96,3 +96,14 @@ def test_a_full_scratch_disk_is_named(project):
     launch = f"{small} && {others} && cd {project.root} && {LAUNCH} train.py"
     done = subprocess.run(["unshare", "-Urm", "sh", "-c", launch], env=project.env, capture_output=True, text=True)
     assert done.returncode == 1 and "TMPDIR" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_only_a_known_file_system_is_covered(project):
+    if not can_mount():
+        pytest.skip("this system forbids overlayfs")
+    tell = "sys.exit(next(m.fstype for m in psutil.disk_partitions(True)[::-1] if m.mountpoint.endswith('/odd')))"
+    project.write("train.py", f"import psutil, sys; {tell}")
+    for kind, seen in (("tmpfs", "overlay"), ("ramfs", "ramfs")):
+        line = f"mkdir -p odd && mount -t {kind} none odd && {LAUNCH} train.py --nproc 1 -- odd"
+        assert f"exit status 1: {seen}" in project.run("unshare", "-Urm", "sh", "-c", line, status=1).err

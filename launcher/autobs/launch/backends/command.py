@@ -1,14 +1,19 @@
 """The user's own command, which starts the ranks in a way that we need not know."""
 
+import contextlib
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from autobs.core import variables
-from autobs.core.errors import UsageError
+from autobs.core.errors import LaunchError, UsageError
+from autobs.launch.backends import shell
 from autobs.launch.backends.torchrun import Torchrun
 from autobs.launch.clusters import Cluster
+from autobs.launch.system.files import read_text
 from autobs.launch.system.gpus import likely_gpus
 from autobs.launch.topology import Topology
 
@@ -53,6 +58,19 @@ class Command:
         if not shutil.which(script):
             hint = f"write ./{script}" if os.access(script, os.X_OK) else f"write bash {script}, or chmod +x it"
             raise UsageError(f"{script[:200]} cannot be run as it is", hint)
+
+    def check_can_be_edited(self, words: Sequence[str]) -> None:
+        """Raise if the edits would also reach a program that no trial has run."""
+        for path in (word for word in words if os.path.isfile(word)):
+            with contextlib.suppress(ValueError):
+                text = read_text(Path(path))
+                is_shell = path.endswith(".sh") or re.match(r"#!.*\b(ba|z|da|k)?sh\b", text)
+                if is_shell and (lines := shell.lines_that_share_arguments(text)):
+                    place = f"lines {lines[0]} and {lines[1]}" if lines[1:] else f"the loop around line {lines[0]}"
+                    raise LaunchError(
+                        f"{path} passes its arguments on more than once ({place}), and trials reach only the first",
+                        f"run {path} by itself, and put autobs-launch before each line in it that trains",
+                    )
 
     def script_key(self, script: str) -> str:
         return script

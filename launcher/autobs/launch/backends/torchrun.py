@@ -111,6 +111,9 @@ class Torchrun:
             hint = "check its spelling, and activate the environment that has it"
             raise UsageError(f"there is no script or command {script[:200]}", hint)
 
+    def check_can_be_edited(self, words: Sequence[str]) -> None:
+        """Only the script gets them."""
+
     def script_key(self, script: str) -> str:
         """What names the script among the stored plans."""
         return script if self.runs_module else os.path.abspath(script)

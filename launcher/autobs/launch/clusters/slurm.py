@@ -16,6 +16,7 @@ from autobs.core.errors import UsageError
 from autobs.core.units import MIB
 from autobs.launch.clusters import Cluster
 
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _FIRST_SPECIAL_STEP = 2**32 - 16  # The batch script and salloc's shell have such ids.
 
 
@@ -59,8 +60,17 @@ class Slurm(Cluster):
     @property
     def in_step(self) -> bool:
         """Whether srun started this on each node. A shell from `srun --pty` runs on one only."""
-        is_shell = self._text("PTY_PORT") or (self._number("STEP_ID") or 0) >= _FIRST_SPECIAL_STEP
+        is_shell = (self._text("PTY_PORT") and self._has_a_terminal) or (
+            self._number("STEP_ID") or 0
+        ) >= _FIRST_SPECIAL_STEP
         return bool(self._text("STEP_NODELIST")) and not is_shell
+
+    @property
+    def _has_a_terminal(self) -> bool:
+        """A step that is started from such a shell inherits its variables, but its tasks have no terminal."""
+        with contextlib.suppress(psutil.Error):
+            return bool(psutil.Process(self._number("TASK_PID")).terminal())
+        return bool(psutil.Process().terminal())
 
     @property
     def nodes(self) -> int:
@@ -85,11 +95,16 @@ class Slurm(Cluster):
 
     @property
     def gpus(self) -> int | None:
-        return self._number("GPUS_ON_NODE") or None
+        """The user may have narrowed them. SLURM's own setting of these variables lists them all."""
+        lists = (self.environ[name] for name in _VISIBLE_GPUS if name in self.environ)
+        return (
+            min((self._number("GPUS_ON_NODE") or 0, *(len(re.findall(r"(?:^|,)\s*\w", each)) for each in lists)))
+            or None
+        )
 
     @property
     def memory_bytes(self) -> int | None:
-        shares = {"NODE": 1, "CPU": self._number("CPUS_ON_NODE") or 1, "GPU": self.gpus or 1}
+        shares = {"NODE": 1, "CPU": self._number("CPUS_ON_NODE") or 1, "GPU": self._number("GPUS_ON_NODE") or 1}
         amounts = [each * count for unit, count in shares.items() if (each := self._number(f"MEM_PER_{unit}"))]
         return min(amounts) * MIB if amounts else None
 

@@ -1,6 +1,7 @@
 """Reads the numbers in YAML, JSON and TOML, and writes the same text with some of them changed."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -56,6 +57,13 @@ def _changed(tree: Any, changes: Mapping[str, Value]) -> Any:
     return tree
 
 
+def _load_json(text: str) -> Any:
+    """DeepSpeed also takes comments and a comma after the last item."""
+    for extra in (r"(?://|#).*|/\*[\s\S]*?\*/", r",(?=\s*[]}])"):
+        text = re.sub(rf'("(?:\\.|[^"\\])*")|{extra}', lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    return json.loads(text)
+
+
 def _write_toml(text: str, changes: Mapping[str, Value]) -> str:
     import tomlkit
 
@@ -84,12 +92,12 @@ def _yaml_scalars(text: str) -> dict[str, Any]:
                 visit(value, f"{path}.{index}", depth + 1)
 
     try:
-        visit(yaml.compose(text, yaml.SafeLoader), "", 0)
+        for number, document in enumerate(list(yaml.compose_all(text, yaml.SafeLoader)), 1):
+            visit(document, f"document{number}" * (number > 1), 0)
     except yaml.YAMLError as problem:
         mark = getattr(problem, "problem_mark", None)
-        raise ValueError(
-            f"{getattr(problem, 'problem', problem)}{f' at line {mark.line + 1}' if mark else ''}"
-        ) from None
+        words = ", ".join(filter(None, (getattr(problem, name, None) for name in ("context", "problem"))))
+        raise ValueError(f"{words or problem}{f' at line {mark.line + 1}' if mark else ''}") from None
     return found
 
 
@@ -126,8 +134,8 @@ FORMATS = {
     ".yaml": _YAML,
     ".yml": _YAML,
     ".json": Format(
-        lambda text: _read(json.loads(text)),
-        lambda text, changes: json.dumps(_changed(json.loads(text), changes), indent=2) + "\n",
+        lambda text: _read(_load_json(text)),
+        lambda text, changes: json.dumps(_changed(_load_json(text), changes), indent=2) + "\n",
     ),
     ".toml": Format(lambda text: _read(tomllib.loads(text)), _write_toml),
 }

@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -33,7 +34,8 @@ def of_downloads(script_args: Sequence[str]) -> tuple[str, ...]:
     # A compiler's variable may name a folder whose name does not say that it is only a cache.
     doubtful = (folder for folder in _compiler_folders() if not re.search(_COMPILER_NAME, folder))
     named = filter(None, map(read, _DOWNLOAD_VARIABLES))
-    return tuple(_created((*hugging_face, torch_hub, *named, *doubtful), script_args))
+    of_uv = [read("UV_CACHE_DIR") or f"{_user_cache()}/uv"] * bool(shutil.which("uv"))  # Even `uv run` writes there.
+    return tuple(_created((*hugging_face, torch_hub, *of_uv, *named, *doubtful), script_args))
 
 
 def of_compilers(script_args: Sequence[str]) -> tuple[str, ...]:

@@ -1,10 +1,12 @@
 """The goals: what a launch searches for. A new goal is one record in `GOALS`, and `--goal` then offers it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from autobs.core import speed
+from autobs.core.errors import LaunchError
 from autobs.core.protocol import ClimbConfig
 from autobs.core.readers import LARGEST_BATCH
 from autobs.planning.diagnostics import failures
@@ -40,8 +42,7 @@ class Goal:
         may_keep = self.searches and not options.global_batch_size
         if same_paths.explains_a_failure(trials):
             return same_paths.without_a_copy(Space(script), None, may_keep)
-        choice = self.choose(Space(script))
-        choice = same_training.kept(choice) if self.keeps_objective and self.searches else choice
+        choice = self._choice(script)
         most_trials = self.searches and options.max_trials
         if len(trials) < (most_trials or _MOST_TRIALS) and (step := questions.next_trial(choice, self.keeps_objective)):
             return step
@@ -54,6 +55,15 @@ class Goal:
         if self.keeps_objective:
             same_training.check(choice.space, numbers)
         return Done(choice.space, numbers, choosing.limit_of(choice, choice.best))
+
+    def best_so_far(self, script: Script) -> int | None:
+        with contextlib.suppress(LaunchError):
+            return self._choice(script).best if self.searches else None
+        return None
+
+    def _choice(self, script: Script) -> Choice:
+        choice = self.choose(Space(script))
+        return same_training.kept(choice) if self.keeps_objective and self.searches else choice
 
 
 def _fit(space: Space) -> Choice:

@@ -160,10 +160,12 @@ def _never_arrived(setting: Setting, evidence: Evidence) -> bool:
 
 
 def _experiment(suspects: Sequence[BatchSize], evidence: Evidence) -> Candidate:
-    sizes: dict[BatchSize, int] = {}
+    sizes, taken, unused = dict[BatchSize, int](), set[int](), dict[int, Iterator[Fraction]]()
     for knob in suspects:
-        factors = distinct_factors(knob.default // knob.multiple, shrinks=not evidence.trials[0].fits)
-        sizes[knob] = next(size for factor in factors if (size := int(knob.default * factor)) not in sizes.values())
+        units = knob.default // knob.multiple
+        factors = unused.setdefault(units, distinct_factors(units, shrinks=not evidence.trials[0].fits))
+        sizes[knob] = next(size for factor in factors if (size := int(knob.default * factor)) not in taken)
+        taken.add(sizes[knob])
     edits = tuple(edit for knob, size in sizes.items() for edit in knob.edits(Candidate(size)))
     if len(suspects) == 1 and variables.BATCH_SIZE not in evidence.first.variables_read:
         return Candidate(sizes[suspects[0]], edits=edits, tests=Role.BATCH)  # This one also counts in the search.
@@ -184,9 +186,10 @@ def _follows(knob: BatchSize, trials: Sequence[Trial]) -> bool | None:
 
 def _has_twin(knob: BatchSize, trial: Trial) -> bool:
     """Whether another setting changed by the same factor, so that the trial says nothing about `knob`."""
-    edits = trial.candidate.edits_of(Role.BATCH) if trial.candidate else ()
-    others = [edit for edit in edits if edit.setting != knob.setting]
-    return any(edit.factor == Fraction(knob.given(trial), knob.default) for edit in others)
+    alike = (
+        trial.candidate.edits_by_factor.get(Fraction(knob.given(trial), knob.default), ()) if trial.candidate else ()
+    )
+    return any(edit.role is Role.BATCH and edit.setting != knob.setting for edit in alike)
 
 
 def _changed(edits: Sequence[Edit]) -> set[tuple[object, float]]:

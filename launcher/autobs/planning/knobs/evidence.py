@@ -10,6 +10,8 @@ from autobs.planning.options import Options
 from autobs.planning.task import Task, templates
 from autobs.planning.trials.trial import Trial
 
+_MOST_LISTED = 12
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -56,8 +58,12 @@ class Evidence:
 
     def is_named(self, setting: Setting, pattern: str) -> bool:
         """Whether its name suggests a role. The name of a word that may be another option's value suggests none."""
-        is_parsed = bool(setting.file) or any(each.place == setting.place for each in self.first.settings)
+        is_parsed = bool(setting.file) or setting.place in self._parsed_places
         return setting.is_like(pattern) and (is_parsed or not may_be_a_value(setting, self.task.args))
+
+    @cached_property
+    def _parsed_places(self) -> set[object]:
+        return {each.place for each in self.first.settings}
 
     @cached_property
     def settings(self) -> tuple[Setting, ...]:
@@ -111,4 +117,5 @@ def _overrides(argument: Setting, key: Setting) -> bool:
 
 
 def listing(settings: Iterable[Setting]) -> str:
-    return ", ".join(setting.name for setting in settings)
+    named = [setting.name for setting in settings]
+    return ", ".join(named[:_MOST_LISTED]) + (f" and {len(named) - _MOST_LISTED} more" if named[_MOST_LISTED:] else "")

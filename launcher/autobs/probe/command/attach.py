@@ -11,7 +11,7 @@ from typing import Any
 from autobs.core.oom import Cause, is_out_of_memory
 from autobs.core.protocol import Failure, Request, Stage
 from autobs.core.records import load
-from autobs.probe.command import REQUEST_FILE, VARIABLE
+from autobs.probe.command import REQUEST_FILE, VARIABLE, shims
 from autobs.probe.patching import Hook, around
 from autobs.probe.rank import seeds
 from autobs.probe.rank.process import Probe, dump_stack_on_signal
@@ -25,6 +25,7 @@ _USAGE_STATUS, _KEPT_CHARACTERS = 2, 8000
 def attach() -> None:
     folder = Path(os.environ[VARIABLE])
     request = load(Request, json.loads((folder / REQUEST_FILE).read_text()))
+    shims.rejoin(folder)
     seeds.sow(request.shared_folder)
     _Attached(request, os.getppid() if re.search(_OF_MULTIPROCESSING, " ".join(sys.orig_argv)) else 0)
 
@@ -53,6 +54,8 @@ class _Attached:
         @around(sys, "exit")
         def _exit(exit: Hook, status: object = None) -> None:
             self._status = _USAGE_STATUS if status == _USAGE_STATUS else int(bool(status))
+            if status == 1 and isinstance(error := sys.exception(), Exception):  # Hydra ends so on any error.
+                self._reporter.update(failure=failure_of(error))
             exit(status)
 
         @around(sys.stderr, "write")

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import re
+import shlex
 import subprocess
 import time
 from pathlib import Path
@@ -16,6 +18,7 @@ from autobs.probe.reporter import Reporter
 from autobs.probe.tracebacks import failure_of
 
 _POLL_SECONDS = 0.01
+_STARTS_TRAINING = r"(.*/)?(python[\d.]*|torchrun|accelerate|deepspeed|bash|sh|.*\.py|.*\.sh)"
 
 
 def run(program: Program, request: Request) -> NoReturn:
@@ -31,15 +34,20 @@ def run(program: Program, request: Request) -> NoReturn:
         hint = "give the file a first line such as #!/bin/sh, or put its interpreter before it"
         reporter.halt(failure=dataclasses.replace(failure_of(error), traceback="", hint=hint))
     while (status := command.poll()) is None:
-        if name := shims.refused(folder):
-            reporter.halt(failure=_handed_to(name))
+        if words := shims.refused(folder):
+            reporter.halt(failure=_handed_to(*words))
         time.sleep(_POLL_SECONDS)
     if not status and (name := shims.submitted_with(folder)):  # A rank that had trained would still be waiting.
         reporter.halt(failure=_handed_to(name))
     reporter.halt(exit_status=status)
 
 
-def _handed_to(program: str) -> Failure:
+def _handed_to(program: str, *args: str) -> Failure:
     summary = f"it starts {program}, whose work would run where a trial cannot watch or stop it"
-    hint = f"put autobs-launch into the part that {program} runs:  {program} … autobs-launch python train.py"
-    return Failure(Cause.OTHER, summary, hint=hint)
+    line = f"{program} … autobs-launch python train.py"
+    if (start := next((i for i, word in enumerate(args) if re.fullmatch(_STARTS_TRAINING, word)), None)) is not None:
+        line = shlex.join((program, *args[:start], "autobs-launch", *args[start:]))
+    where = (
+        "install autobs in the container, and put autobs-launch" if program in shims.CONTAINERS else "put autobs-launch"
+    )
+    return Failure(Cause.OTHER, summary, hint=f"{where} into the part that {program} runs:  {line}")

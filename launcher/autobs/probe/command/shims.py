@@ -15,31 +15,43 @@ _REMOTE = (
     "docker", "podman", "nerdctl", "kubectl", "ssh", "pdsh", "srun", "salloc", "systemd-run", "tmux", "screen",
 )  # fmt: skip
 _SUBMITTERS = ("sbatch", "qsub", "bsub")  # These are only held back, since a job may submit its successor and go on.
-_REFUSED_FILE = "refused"
+# These need mounts and privileges that the sandbox forbids, and the probe would not reach the Python inside.
+CONTAINERS = ("apptainer", "singularity", "enroot")
+_REFUSED_FILE, _PYTHON_FOLDER = "refused", "python-bin"
+# Many shell scripts overwrite PYTHONPATH, through which the probe arrives. The shim puts it back, and runs what PATH
+# gives at that moment without the shims: conda may have changed it, and pyenv searches it again.
+_PYTHON_SHIM = """\
+ours={folder} rest=:$PATH:
+while [ "${{rest#*:"$ours":}}" != "$rest" ]; do rest=${{rest%%:"$ours":*}}:${{rest#*:"$ours":}}; done
+rest=${{rest#:}}
+export PATH="${{rest%:}}" PYTHONPATH={site}"${{PYTHONPATH:+:$PYTHONPATH}}"
+exec "${{0##*/}}" "$@"
+"""
 
 
 def install(folder: Path) -> None:
-    scripts = {
-        name: f"echo {name} >{shlex.quote(str(folder / _REFUSED_FILE))}\nwhile sleep 60; do :; done"
-        for name in filter(shutil.which, _REMOTE)
-    }
-    # Many shell scripts overwrite PYTHONPATH, through which the probe arrives.
-    for name in _python_programs():
-        if real := shutil.which(name):
-            path = f"{shlex.quote(sandbox.SITE)}${{PYTHONPATH:+:$PYTHONPATH}}"
-            scripts[name] = f'PYTHONPATH={path} exec {shlex.quote(os.path.abspath(real))} "$@"'
-    shims.add(scripts)
+    record = shlex.quote(str(folder / _REFUSED_FILE))
+    refusal = f'printf "%s\\0" "${{0##*/}}" "$@" >{record}.new && mv {record}.new {record}\nwhile sleep 60; do :; done'
+    shims.add(dict.fromkeys(filter(shutil.which, (*_REMOTE, *CONTAINERS)), refusal))
+    own = folder / _PYTHON_FOLDER
+    start = _PYTHON_SHIM.format(folder=shlex.quote(str(own)), site=shlex.quote(sandbox.SITE))
+    shims.add(dict.fromkeys(filter(shutil.which, _python_programs()), start), str(own))
+
+
+def rejoin(folder: Path) -> None:
+    """In a Python that a shim has started, for the programs that it will start itself."""
+    shims.add({}, str(folder / _PYTHON_FOLDER))
 
 
 def leaves_the_sandbox(program: str) -> bool:
-    return os.path.basename(program) in (*_REMOTE, *_SUBMITTERS)
+    return os.path.basename(program) in (*_REMOTE, *CONTAINERS, *_SUBMITTERS)
 
 
-def refused(folder: Path) -> str:
-    """The program that the command has tried to start, if any."""
+def refused(folder: Path) -> list[str]:
+    """The program that the command has tried to start, if any, with its arguments."""
     with contextlib.suppress(FileNotFoundError):
-        return (folder / _REFUSED_FILE).read_text().strip()
-    return ""
+        return os.fsdecode((folder / _REFUSED_FILE).read_bytes()).split("\0")[:-1]
+    return []
 
 
 def submitted_with(folder: Path) -> str:
@@ -55,4 +67,4 @@ def _python_programs() -> set[str]:
         with contextlib.suppress(OSError), path.open("rb") as file:
             start = file.read(1000)  # For a long path, installers start Python from a shell on the second line.
             names |= {path.name} if start.startswith(b"#!") and b"python" in b"".join(start.splitlines()[:2]) else set()
-    return names - {*_REMOTE, *programs.RULES}
+    return names - {*_REMOTE, *CONTAINERS, *programs.RULES}

@@ -27,6 +27,7 @@ class LoaderState:
         """`order` is the loader's place among those that the script has created."""
         self.loader, self.order, self._scan_name = loader, order, scan_name
         self._shares: list[scan.Findings] | None = None
+        self._varies_much = False
         self._index_counts: Counter[int] = Counter()
         self._first_indices = ""
         self._full_indices: Any = ()
@@ -110,7 +111,7 @@ class LoaderState:
         batches = mean = None
         if isinstance(self.loader.dataset, IterableDataset):
             samples = length
-        elif type(sampler) is BatchSampler:
+        elif makes_plain_batches(sampler):
             samples = length_of(sampler.sampler)
         elif is_endless(self.loader) and length and self.length == -(-length // size):
             samples = length
@@ -123,9 +124,10 @@ class LoaderState:
 
     @property
     def scanned(self) -> Scan | None:
-        if self._shares and ((varies := scan.vary(self._shares)) or self._pads):
+        if self._shares and ((varies := self._varies_much) or self._pads):
             return Scan(sum(share.seen for share in self._shares), len(self.loader.dataset), varies)
-        return Scan(0, None) if len(self._batch_bytes) > 2 else None  # A last batch may be short.
+        sizes = sorted(self._batch_bytes)[1:]  # A last batch may be short.
+        return Scan(0, None) if sizes and differ(sizes[0], sizes[-1]) else None
 
     @functools.cached_property
     def _pads(self) -> bool:
@@ -146,6 +148,7 @@ class LoaderState:
             if self._shares is None:
                 self._shares = []
                 self._shares = scan.scan(loader.dataset, self._scan_name, self._seconds_if_alike(), tick)
+                self._varies_much = scan.vary_much(self._shares)
         if not (self._shares and scan.vary(self._shares)):
             return None
         return self._fetch(scan.worst_indices(self._shares, min(facts.batch_size, facts.dataset_size)))
@@ -196,6 +199,15 @@ class LoaderState:
         return _DatasetKind.create_fetcher(
             loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, False
         ).fetch(indices)
+
+
+def makes_plain_batches(sampler: Any) -> bool:
+    """Whether it is torch's own BatchSampler, or one that counts its batches alike, as torchdata's does."""
+    return (
+        isinstance(sampler, BatchSampler)
+        and type(sampler).__len__ is BatchSampler.__len__
+        and hasattr(sampler, "sampler")
+    )
 
 
 def is_endless(loader: Any) -> bool:

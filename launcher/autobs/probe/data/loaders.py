@@ -34,7 +34,7 @@ class Loaders:
         self._reporter, self._shared_folder, self._on_draw = reporter, shared_folder, on_draw
         self._states: list[LoaderState] = []
         self._state_of: weakref.WeakKeyDictionary[Any, LoaderState] = weakref.WeakKeyDictionary()
-        self._datasets: set[int] = set()
+        self._untrained: set[int] = set()  # The ids of datasets.
         self._pending: dict[LoaderState, weakref.ref[Any]] = {}  # Drawn from since the last backward pass.
         self._order: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._created = self._backwards = self._steps = 0
@@ -101,9 +101,15 @@ class Loaders:
             self._report(states)
         for state in self._states:
             state.drawn_in_step = 0
+        self._report_other_data()
         self._in_step = []
         self._has_trained_in_step = self._opens_epoch = self._closes_epoch = self._spans_epochs = False
         return step
+
+    def _report_other_data(self) -> None:
+        """A script may build its training set anew for each epoch, which suggests no evaluation."""
+        self._untrained -= {id(state.loader.dataset) for state in self._states if state.trains}
+        self._reporter.update(has_other_data=bool(self._untrained))
 
     def _candidates(self) -> list[LoaderState]:
         """The loaders of the current batch. The one that the script created first is taken for the main one."""
@@ -239,14 +245,13 @@ class Loaders:
     def _install(self) -> None:
         base, kinds = dataloader._BaseDataLoaderIter, set[Any]()
 
-        @around(dataloader.DataLoader, "__init__")
-        def _created(create: Hook, loader: Any, *args: Any, **options: Any) -> None:
+        def created(create: Hook, loader: Any, *args: Any, **options: Any) -> None:
             create(loader, *args, **options)
             self._created += 1
             self._shards.created(loader)
             self._order[loader] = self._created
-            self._datasets.add(id(loader.dataset))
-            self._reporter.update(datasets=len(self._datasets))
+            self._untrained.add(id(loader.dataset))
+            self._report_other_data()
             if (kind := type(loader)) not in kinds and kind.__len__ is not dataloader.DataLoader.__len__:
                 kinds.add(kind)
                 around(kind, "__iter__")(iterate)
@@ -258,6 +263,9 @@ class Loaders:
             self._begin_epoch(iterator, loader)
             original(iterator, loader, *args, **options)
 
+        around(dataloader.DataLoader, "__init__")(created)
+        # This subclass copies the constructor, and does not call it.
+        when_imported("torchdata.stateful_dataloader", lambda its: around(its.StatefulDataLoader, "__init__")(created))
         around(base, "__init__", needed_to="see the batch size")(begin)
         around(base, "_reset", needed_to="see a new epoch of persistent workers")(begin)
 

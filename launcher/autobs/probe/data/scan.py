@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from autobs.core.demand import differ
 from autobs.probe.data.hints import likely_largest
 from autobs.probe.data.shapes import measure
 
@@ -29,6 +30,7 @@ class Findings:
     largest: list[list[int]] = field(default_factory=list)  # A heap of [elements, index].
     longest: dict[str, list[int]] = field(default_factory=dict)  # [length, index] for each axis.
     varies: bool = False
+    fewest: int = 0  # Elements in a sample.
 
     def add(self, index: int, elements: int, axes: dict[str, int]) -> None:
         self.varies = self.varies or bool(self.largest and elements != self.largest[0][0])
@@ -38,7 +40,7 @@ class Findings:
             record = self.longest.setdefault(axis, [length, index])
             if length != record[0]:
                 self.varies, self.longest[axis] = True, max(record, [length, index])
-        self.seen += 1
+        self.seen, self.fewest = self.seen + 1, min(self.fewest or elements, elements)
 
 
 def worst_indices(shares: Sequence[Findings], count: int) -> list[int]:
@@ -93,6 +95,12 @@ def vary(shares: Sequence[Findings]) -> bool:
     return any(share.varies for share in shares) or len({share.largest[0][0] for share in shares if share.largest}) > 1
 
 
+def vary_much(shares: Sequence[Findings]) -> bool:
+    """Images of one size with a few boxes more or less do not."""
+    found = [share for share in shares if share.largest]
+    return bool(found) and differ(min(each.fewest for each in found), max(max(each.largest)[0] for each in found))
+
+
 def _load(path: str, dataset: Any) -> Findings | None:
     try:
         with open(path) as file:
@@ -136,5 +144,6 @@ def _scan_arrow(dataset: Any) -> Findings | None:
         seen=len(totals),
         largest=[[int(totals[index]), int(index)] for index in numpy.argsort(totals)[-_KEPT:]],
         longest={name: [int(values.max()), int(values.argmax())] for name, values in lengths.items()},
+        fewest=int(totals.min()),
         varies=any(values.min() != values.max() for values in lengths.values()),
     )

@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import IterableDataset
 
 from autobs.core.protocol import Shard
 from autobs.probe import libraries
-from autobs.probe.data.loader_state import length_of
+from autobs.probe.data.loader_state import length_of, makes_plain_batches
 from autobs.probe.reporter import Reporter
 
 _MOST_LOADERS = 24
@@ -50,6 +50,6 @@ def _shard(loader: Any, name: str) -> Shard:
     sampler = loader._index_sampler
     if isinstance(loader.dataset, IterableDataset):  # Its length may count the samples of all ranks and workers.
         return Shard(name, None)
-    if type(sampler) is BatchSampler and (samples := length_of(sampler.sampler)):
+    if makes_plain_batches(sampler) and (samples := length_of(sampler.sampler)):
         return Shard(name, len(sampler), samples, sampler.batch_size, sampler.drop_last)
     return Shard(name, length_of(sampler))

@@ -1,5 +1,6 @@
 """Measures a rank's memory on its GPUs, and turns the margin into a limit in the allocator."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -137,7 +138,9 @@ class _Gpu:
         self._peak, self._resting = 0, None
 
     def survey_cache(self) -> None:
-        segments: list[dict[str, Any]] = getattr(self._backend, "memory_snapshot", list)()
+        segments: list[dict[str, Any]] = []
+        with contextlib.suppress(AttributeError, RuntimeError):  # cudaMallocAsync and some devices have no snapshot.
+            segments = self._backend.memory_snapshot()
         ours = [each for each in segments if each["device"] == self._index and not each.get("is_expandable")]
         self._largest_block = max((each["total_size"] - each["allocated_size"] for each in ours), default=0)
 

@@ -27,9 +27,9 @@ def put_on_path(packages: str) -> None:
         file.write(f'exec {shlex.join(start)} "$@"\n')
 
 
-def add(scripts: Mapping[str, str]) -> None:
+def add(scripts: Mapping[str, str], folder: str = "") -> None:
     """Make each of the names run its shell code in this trial."""
-    os.makedirs(folder := _folder(), exist_ok=True)
+    os.makedirs(folder := folder or _folder(), exist_ok=True)
     for name, script in scripts.items():
         with open(f"{folder}/{name}.sh", "w") as file:
             file.write(f"{script}\n")

@@ -80,6 +80,8 @@ def run(program: Program, request: Request, rank: int, file_bytes: int) -> NoRet
             print(stop.code, file=sys.stderr)
         if status and stop.__context__ and is_out_of_memory(stop):
             probe.fail(stop)
+        if stop.code == 1 and isinstance(stop.__context__, Exception) and os.getpid() == process:
+            probe.fail(stop.__context__)  # Hydra ends so on any error, and its last line is only advice.
     except BaseException as error:
         failure = failure_of(error)
         sys.stderr.write(failure.traceback)

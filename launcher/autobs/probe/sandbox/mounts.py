@@ -31,6 +31,8 @@ _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _CWD, _RECURSIVE, _CLONE, _FROM_DESCRIPTOR, _READ_ONLY, _SLAVE = -100, 0x8000, 1, 4, 1, 1 << 19
 _CAPABILITIES_VERSION = 0x20080522
 _POLL_SECONDS = 0.005
+# Over others, such as GPFS, Lustre, PanFS and eCryptfs, an overlay may mount and then fail or give wrong data.
+_SAFE_BELOW = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay", "nfs", "nfs4")
 
 
 def isolate(layout: Layout, outputs: Iterable[str]) -> Layout | None:
@@ -40,17 +42,19 @@ def isolate(layout: Layout, outputs: Iterable[str]) -> Layout | None:
     """
     if sys.platform != "linux" or not _works(layout):
         return None
-    mount_points = {mount.mountpoint for mount in psutil.disk_partitions(all=True)}
+    kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
 
-    def hides_no_mount(folder: str) -> bool:
-        return not any(point != folder and is_under(point, folder) for point in mount_points)
+    def can_be_a_layer(folder: str) -> bool:
+        own = max((point for point in kinds if is_under(folder, point)), key=len, default="/")
+        hides_a_mount = any(point != folder and is_under(point, folder) for point in kinds)
+        return kinds.get(own) in _SAFE_BELOW and not hides_a_mount
 
     def can_cover(folder: str) -> bool:
         is_special = any(is_under(folder, each) for each in (*layout.writable, "/sys"))
-        return not is_special and hides_no_mount(folder) and os.access(folder, os.W_OK)
+        return not is_special and can_be_a_layer(folder) and os.access(folder, os.W_OK)
 
     mounted = outermost(filter(None, (_widest(path, can_cover) for path in outputs)))
-    kept = [path for path in outermost(layout.kept) if os.path.isdir(path) and hides_no_mount(path)]
+    kept = [path for path in outermost(layout.kept) if os.path.isdir(path) and can_be_a_layer(path)]
     return replace(layout, mounted=tuple(mounted), mounted_after_step=tuple(kept), owner=_enter_namespace(layout))
 
 

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from autobs.probe.patching import when_imported
+from autobs.probe.patching import Hook, around, when_imported
 from autobs.probe.sandbox.redirect import changes
 from autobs.probe.sandbox.redirect.calls import open_by_name
 from autobs.probe.sandbox.redirect.tree import Tree, Zone
@@ -102,6 +102,15 @@ def install(tree: Tree) -> None:
     for row in _ROWS:
         when_imported(row.module, functools.partial(_redirect, tree, row))
     _redirect_raw_files()
+    when_imported("lmdb", _read_without_a_lock)
+
+
+def _read_without_a_lock(lmdb: ModuleType) -> None:
+    """Even a reader writes to the lock file, in native code. It needs none while nothing else writes."""
+
+    @around(lmdb, "open", in_children=True)
+    def _(open_: Hook, *args: Any, **options: Any) -> Any:
+        return open_(*args, **options | ({"lock": False} if options.get("readonly") else {}))
 
 
 def _redirect_raw_files() -> None:
