@@ -266,11 +266,10 @@ class FakeScript:
     def recording(self, candidate, config, run):
         """The steps of the phases that `config` asks for, and whether the run ended in them."""
         lengths, epochs = config.phases, self.number(self.epochs, candidate) or math.inf
-        phases = [
-            each for each in (Phase.WARM_UP, Phase.WORST_BATCH, Phase.TIMING) for _ in range(lengths.get(each, 0))
-        ]
+        phases = [each for each in (Phase.WARM_UP, Phase.WORST_BATCH) for _ in range(lengths.get(each, 0))]
         watched = min(lengths.get(Phase.WATCH, 0), math.ceil((config.most_batches or 10**9) / run.accum))
         phases += [Phase.WATCH] * (watched - len(phases))
+        phases += [Phase.TIMING] * lengths.get(Phase.TIMING, 0)
         natural = self.steps(run.accum, self.batches(run.size), len(phases))
         steps = [replace(step, phase=phase) for step, phase in zip(natural, phases, strict=True)]
         last = {Phase.EPOCH_ENDS: max(min(lengths[Phase.EPOCH_ENDS] + 1, epochs), steps[-1].epoch + 1)}

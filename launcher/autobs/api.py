@@ -29,8 +29,9 @@ from autobs.planning.goals import Goal, same_paths
 from autobs.planning.knobs.batch_size import SizeNotSet
 from autobs.planning.multi_node import Detour, search_and_confirm
 from autobs.planning.plan import Decision, Plan
-from autobs.planning.script.facts import infer
-from autobs.planning.search.steps import FIRST, Done, Try
+from autobs.planning.script.facts import Script, infer
+from autobs.planning.search.steps import FIRST, Done, Switched, Try
+from autobs.planning.switches.tuning import Tuning
 from autobs.planning.task import Task
 from autobs.planning.trial_log import TrialLog
 from autobs.planning.trials.trial import Trial, TrialRunner
@@ -99,7 +100,7 @@ def search_job(job: Job, nodes: Nodes, runner: LocalRunner, log: TrialLog) -> De
     if not isinstance(done, Done):
         log.show(None)
         return done
-    if any(edit.is_a_change for edit in done.candidate.edits):
+    if done.switches or any(edit.is_a_change for edit in done.candidate.edits):
         job.backend.check_can_be_edited((job.script, *job.args))
     script = done.space.script
     decision = inputs.added_to(decision_from(done, log.rows(script)), job, script.evidence.trials)
@@ -117,20 +118,47 @@ def search(
     detour: Callable[[Sequence[Trial]], Detour | None] = lambda trials: None,
 ) -> Done | Detour:
     """`detour` sees the trials after each new one. What it returns ends the search."""
+    kept = [
+        Switched(edit, "as before") for edit in (task.earlier.edits if task.earlier else ()) if edit.role.is_a_switch
+    ]
     log.goal = goal
-    trials = [log.run(run, FIRST), *known]
+    log.switch(task.earlier.default_batch_size if task.earlier else 0, kept)
+    first = log.run(run, FIRST)
+    search_from = functools.partial(_search_sizes, task, goal, log, run, detour, known=known)
+    if not (goal.tunes_switches and goal.searches) or task.options.no_switches or known:
+        done = search_from(first)
+        return replace(done, switches=tuple(kept)) if isinstance(done, Done) else done
+    if other_way := detour([first]):
+        return other_way
+    return Tuning(_read(task, [first], log), log, run, search_from).result()
+
+
+def _search_sizes(
+    task: Task,
+    goal: Goal,
+    log: TrialLog,
+    run: TrialRunner,
+    detour: Callable[[Sequence[Trial]], Detour | None],
+    first: Trial,
+    known: Sequence[Trial],
+) -> Done | Detour:
+    trials = [first, *known]
     while not (other_way := detour(trials)):
-        is_for_a_copy = same_paths.explains_a_failure(trials)
-        failures.check(() if is_for_a_copy else trials[:1])
-        script = infer(task, trials)
-        log.show(script)
-        failures.check(() if is_for_a_copy else trials, script)
-        match goal.next(script):
+        match goal.next(_read(task, trials, log)):
             case Try() as step:
                 trials.append(log.run(run, step))
             case Done() as done:
                 return done
     return other_way
+
+
+def _read(task: Task, trials: Sequence[Trial], log: TrialLog) -> Script:
+    is_for_a_copy = same_paths.explains_a_failure(trials)
+    failures.check(() if is_for_a_copy else trials[:1])
+    script = infer(task, trials)
+    log.show(script)
+    failures.check(() if is_for_a_copy else trials, script)
+    return script
 
 
 def _run_once(stored: Stored, nodes: Nodes, runner: LocalRunner, log: TrialLog, step: Try) -> Trial:

@@ -71,7 +71,7 @@ def page(plan: Plan, script: str) -> str:
 <small>A dot passed its trial and a cross did not. The limit is the memory less the margin.</small>
 <h2>Throughput</h2>
 {speed}
-<small>From the median of {TIMED_STEPS} ordinary steps after warm-up, over all ranks of the trial.</small>
+<small>From at least {TIMED_STEPS} ordinary steps after warm-up, over all ranks of the trial.</small>
 <h2>Plan</h2>
 <table>{facts}</table>
 {"".join(f"<p>{escape(remark)}</p>" for remark in remarks)}

@@ -44,6 +44,7 @@ GROUPS = {
             "RULE", one_of(_RULES), "How the learning rate follows the size: sqrt (default), linear or none.",
             choices=tuple(_RULES)),
         "--scale-schedule": _switch("Move step budgets, warm-ups, intervals and per-step decays with the batch."),
+        "--no-switches": _switch("Leave activation checkpointing and loader workers as the script has them."),
         "--max-batch-size": Option("N", whole(), "The largest batch size on one device."),
         "--min-batch-size": Option("N", whole(), "The smallest batch size on one device."),
         "--multiple-of": Option("N", whole(), "Choose only multiples of N."),

@@ -2,10 +2,11 @@
 
 import math
 import shlex
+from typing import Any
 
 from autobs.core.arguments import list_text
 from autobs.core.units import count, format_bytes
-from autobs.planning.candidate import Edit
+from autobs.planning.candidate import Edit, Role
 from autobs.planning.plan import Outcome, Plan, TrialRow
 
 OUTCOMES: dict[str, str] = {
@@ -14,6 +15,7 @@ OUTCOMES: dict[str, str] = {
     Outcome.TIMEOUT: "timed out",
     Outcome.ERROR: "failed",
 }
+_SWITCHES: dict[str, str] = {Role.CHECKPOINTING: "checkpointing", Role.WORKERS: "loader workers"}
 
 
 def rows(plan: Plan) -> list[tuple[str, str]]:
@@ -38,10 +40,11 @@ def rows(plan: Plan) -> list[tuple[str, str]]:
         "total steps": _total(plan.default_total_steps, plan.total_steps, plan.length_basis) or "unknown",
         "total samples": _total(plan.default_total_samples, plan.total_samples),
         "schedule": ", ".join(_edit(edit, plan) for edit in plan.candidate.schedule_changes),
+        **{_SWITCHES[each["role"]]: _switch(each, plan) for each in plan.switches},
         "memory": _memory_used(plan),
     }
-    shown = ("batch size", "memory") if plan.is_inference else table
-    return [(label, table[label]) for label in shown if table[label]]
+    shown = ("batch size", *_SWITCHES.values(), "memory") if plan.is_inference else table
+    return [(label, table[label]) for label in shown if table.get(label)]
 
 
 def unchanged(plan: Plan) -> str | None:
@@ -76,6 +79,12 @@ def _edit(edit: Edit, plan: Plan) -> str:
         for each in (setting.value or 0, edit.value)
     )
     return f"{setting.name} {old} -> {new}" + (" (by its name alone)" if setting.name in plan.unconfirmed else "")
+
+
+def _switch(switch: dict[str, Any], plan: Plan) -> str:
+    change = f"{switch['default']} -> {switch['value']}".replace("True", "on").replace("False", "off")
+    gain = plan.private.gains.get(switch["role"])
+    return f"{switch['setting']} {change}" + f" ({gain})" * bool(gain)
 
 
 def _memory_used(plan: Plan) -> str:

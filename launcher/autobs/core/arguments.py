@@ -9,12 +9,22 @@ from dataclasses import dataclass
 from autobs.core.units import format_number, parse_number
 
 BATCH_TEMPLATE, LR_TEMPLATE, ACCUM_TEMPLATE = TEMPLATES = ("{batch_size}", "{lr}", "{accum}")
+# The name may also be that of a flag which saves checkpoints, so only a trial decides.
+CHECKPOINTING = (
+    r"^(?!.*\b(sav\w+|resume|load|reentrant|offload\w*|kwargs|init|pretrained)\b).*"
+    r"(\b(grad\w*|act\w*) (checkpoint\w*|ckpt)( mode)?|checkpoint act\w+|recomput\w+( act\w+)?|\bremat\w*"
+    r"|^(use|with|no) (checkpoint|ckpt)|\bcheckpointing)$"
+)
+_OPPOSITES, _OFF = (
+    (("false", "true"), ("no", "yes"), ("off", "on"), ("0", "1")),
+    ("none", "never", "disabled", "off", "no"),
+)
 _NAME = r"-{0,2}[^\W\d][\w.\-/@]*"
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A number that a script takes from its command line, or from a file that is named there."""
+    """A number or a switch that a script takes from its command line, or from a file that is named there."""
 
     name: str  # As it is typed: `--batch-size`, `data.batch_size`, or one of the templates.
     value: int | float | None = None
@@ -27,6 +37,7 @@ class Setting:
     under: str = ""  # The option that collects it with other overrides, such as `--cfg-options`.
     is_pair: bool = False  # It is typed as two words with no dashes, as in yacs.
     file: str = ""  # If it is a key in a config file, that file as the command names it.
+    states: tuple[str, ...] = ()  # For a switch, what is typed for the values 0 and 1: two words, or two flags.
 
     def __post_init__(self) -> None:
         # Names arrive in plan files and from other nodes, and must never carry more than a name.
@@ -34,6 +45,13 @@ class Setting:
             raise ValueError(f"{' or '.join(self.names)!r} is not the name of a setting")
         if self.items and (self.list_style not in ("1 2", "1,2", "[1,2]") or min(self.items) < 1):
             raise ValueError(f"{self.name} is not a list of counts")
+        if self.states and (len(self.states) != 2 or not all(re.fullmatch(r"[\w.-]*", each) for each in self.states)):
+            raise ValueError(f"{self.name} is not a switch")
+
+    @property
+    def is_a_flag(self) -> bool:
+        """Whether it is a switch that takes no value. One of its states may be to leave it out."""
+        return any(each.startswith("-") for each in self.states)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -115,6 +133,8 @@ def templates_in(args: Sequence[str]) -> tuple[str, ...]:
 
 def rewrite(args: Sequence[str], setting: Setting, value: int | float) -> tuple[str, ...]:
     """`args` with the setting changed to `value` wherever it was typed, or added if it was not."""
+    if setting.states:
+        return _rewrite_switch(args, setting, setting.states[int(value)])
     text = format_number(value)
     if setting.name in TEMPLATES:
         return tuple(re.sub(_template_pattern(setting.name), text, word) for word in args)
@@ -124,9 +144,60 @@ def rewrite(args: Sequence[str], setting: Setting, value: int | float) -> tuple[
         return _rewrite_list(args, setting, value, typed)
     if typed:
         return tuple(typed[index] + text if index in typed else word for index, word in enumerate(args))
-    # More parsers accept `name=value`, but options with a single dash often do not.
-    added = (setting.name, text) if setting.is_pair or re.match(r"-\w", setting.name) else (f"{setting.name}={text}",)
-    return _inserted(args, setting, added)
+    return _inserted(args, setting, _with_value(setting, text))
+
+
+def _with_value(setting: Setting, text: str) -> tuple[str, ...]:
+    """More parsers accept `name=value`, but options with a single dash often do not."""
+    return (setting.name, text) if setting.is_pair or re.match(r"-\w", setting.name) else (f"{setting.name}={text}",)
+
+
+def _rewrite_switch(args: Sequence[str], setting: Setting, state: str) -> tuple[str, ...]:
+    spellings, rest, kept = {*setting.names, *(setting.states if setting.is_a_flag else ())} - {""}, list(args), []
+    is_set = not state
+    while rest:
+        name, equals, _ = (word := rest.pop(0)).partition("=")
+        if name.lstrip("+") not in spellings:
+            kept.append(word)
+        elif not setting.is_a_flag and (equals or (rest and (rest[0] in setting.states or _is_a_state(rest[0])))):
+            kept += [f"{name}={state}"] if equals else [name, state]
+            rest, is_set = rest if equals else rest[1:], True
+    return (
+        tuple(kept)
+        if is_set
+        else _inserted(kept, setting, (state,) if setting.is_a_flag else _with_value(setting, state))
+    )
+
+
+def as_switch(names: Sequence[str], value: object, choices: Sequence[object] = ()) -> Setting | None:
+    """A setting whose name suggests activation checkpointing, and whose value is a truth value or a mode."""
+    text = str(value)
+    if not (names and any(re.search(CHECKPOINTING, words(name)) for name in names) and re.fullmatch(r"\w+", text)):
+        return None
+    if isinstance(value, bool | str) or value in (0, 1):
+        for pair in _OPPOSITES:
+            if text.lower() in pair:
+                states = tuple(each.capitalize() if text.istitle() else each for each in pair)
+                return Setting(names[0], pair.index(text.lower()), tuple(names[1:]), states=states)
+    modes = [each for each in (text, *choices, "none", "full") if isinstance(each, str) and each in (choices or [each])]
+    off, on = ([each for each in modes if (each.lower() in _OFF) is is_off] for is_off in (True, False))
+    if isinstance(value, str) and off and on and all(re.fullmatch(r"\w+", each) for each in (off[0], on[0])):
+        return Setting(names[0], int(text == on[0]), tuple(names[1:]), states=(off[0], on[0]))
+    return None
+
+
+def typed_switches(args: Sequence[str]) -> list[Setting]:
+    """Those with a truth value, for a parser that we do not know."""
+    typed = {each.name: args[each.index][len(each.prefix) :] for each in _occurrences(args)}
+    return [
+        found
+        for name, text in typed.items()
+        if text.isalpha() and _is_a_state(text) and (found := as_switch([name], text))
+    ]
+
+
+def _is_a_state(word: str) -> bool:
+    return any(word.lower() in pair for pair in _OPPOSITES)
 
 
 def scaled_items(setting: Setting, largest: float) -> list[int]:

@@ -92,10 +92,11 @@ class Phase(enum.StrEnum):
     WORST_BATCH = "worst batch"
     OBJECTIVE = "objective"
     CLIMB = "climb"
-    TIMING = "timing"
     WATCH = "watch"
     SHAPES = "shapes"
     FIXED_PERIODS = "fixed periods"
+    PREFETCHED = "prefetched"
+    TIMING = "timing"
     THRESHOLDS = "thresholds"
     PERIODIC_WORK = "periodic work"
     EPOCH_ENDS = "epoch ends"
@@ -220,6 +221,8 @@ class Loader:
     drop_last: bool
     batches: int | None = None  # In an epoch, if a batch sampler of the script's own makes them.
     mean_batch_size: float | None = None  # Of the batches so far, if that sampler has no length and they differ.
+    workers: int = 0
+    is_a_stream: bool = False
 
 
 @dataclass(frozen=True)
@@ -255,6 +258,8 @@ class Step:
     optimizer: int = 0  # It rises when another optimizer takes over.
     lrs: tuple[float, ...] = ()  # For each parameter group. It is 0 for one that has not stepped.
     seconds: float = 0.0
+    waited: float = 0.0  # The part of them in which the training loader was making a batch.
+    has_evaluated: bool = False
     peak_bytes: int = 0  # The most so far.
     inputs: int = 0  # The most elements in the model's inputs.
     allocated_bytes: int = 0  # The most that one batch allocated on a GPU, freed or not.
@@ -329,6 +334,7 @@ class Reading:
     batches: int
     loss: float  # The sum of all that the script called `backward` on.
     gradient: tuple[float, ...]  # As the optimizer got it, but unclipped, and folded into a few sums.
+    untouched: int = 0  # How many of the optimizer's trainable weights got none.
 
 
 @dataclass(frozen=True)
@@ -338,6 +344,15 @@ class Objective:
     weights: str = ""  # Equal for trials that began with the same weights.
     repeated_samples: int = 0  # Each batch repeated this many samples, the same in all trials. With 0, it was its own.
     readings: tuple[Reading, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    """What the first backward passes showed of activation checkpointing."""
+
+    is_on: bool = False  # A module ran again.
+    changes_buffers: bool = False  # As BatchNorm does if it runs again.
+    has_frozen_inputs: bool = False  # The reentrant kind then gives its block no gradient.
 
 
 @dataclass(frozen=True)
@@ -353,6 +368,10 @@ class Report:
     has_watched_numbers: bool = False
     holds_weights: bool = False  # Its steps have begun, and still leave the weights as they were.
     objective: Objective = Objective()
+    recomputation: Recomputation = Recomputation()
+    batch_keys: tuple[str, ...] = ()  # A digest of each of the first batches, with their random draws made repeatable.
+    has_own_randomness: bool = False  # The dataset draws from a generator of its own, which each worker would copy.
+    worker_bytes: int = 0  # The host memory of the loaders' workers and their queues.
     lrs_ahead: tuple[float, ...] = field(default=(), repr=False)  # What its scheduler will give at `STEPS_AHEAD`.
     scheduler_place: str = ""
     is_in_later_epochs: bool = False  # It has been led out of the order of its epochs.

@@ -11,6 +11,7 @@ from autobs.core.readers import LARGEST_BATCH
 from autobs.launch.backends import Backend
 from autobs.launch.clusters import Cluster, find_cluster
 from autobs.launch.configs import copies, files
+from autobs.launch.system import resources
 from autobs.launch.system.gpus import likely_gpus
 from autobs.launch.topology import Topology
 from autobs.planning.candidate import Candidate
@@ -69,6 +70,7 @@ class Job(Invocation):
             lowered,
             files.read_all(self.args).settings,
             functools.partial(copies.lines_to_edit, self.args),
+            resources.cpus(self.cluster.cpus) * self.topology.nodes,
         )
 
     def edited_args(self, candidate: Candidate | None) -> tuple[str, ...]:

@@ -22,6 +22,13 @@ class Role(enum.StrEnum):
     BATCHES = "batches"  # The same, counted in batches.
     EMA = "ema_decay"
     MIN_LR = "min_lr"
+    CHECKPOINTING = "activation_checkpointing"
+    WORKERS = "loader_workers"
+
+    @property
+    def is_a_switch(self) -> bool:
+        """Whether it changes only the speed and the memory, and not what is learnt."""
+        return self in (Role.CHECKPOINTING, Role.WORKERS)
 
     @property
     def is_whole(self) -> bool:

@@ -16,8 +16,8 @@ from autobs.planning.search.steps import Done
 
 def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
     script, task, chosen = done.space.script, done.space.task, done.candidate
-    passed = script.passed(chosen.batch_size)
-    memory = passed.report.memory if passed else None
+    memory = done.trial.report.memory if done.trial else None
+    edits = (*chosen.edits, *(each.edit for each in done.switches))
     follows_variable = variables.BATCH_SIZE in script.evidence.first.variables_read
     lr = advice.lr_in_use(script, chosen)
     return Decision(
@@ -28,8 +28,8 @@ def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
         grad_accum=chosen.grad_accum or 1,
         world_size=script.evidence.world_size,
         lr_scale=chosen.lr_scale,
-        edits=chosen.edits,
-        typed=typed_values(task.args, chosen.edits),
+        edits=edits,
+        typed=typed_values(task.args, edits),
         warnings=advice.warnings(done),
         notes=advice.notes(done),
         trials=trials,
@@ -68,14 +68,15 @@ def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
 
 
 def _private(done: Done) -> Private:
-    found = Private(offer=cost.offer(done), offer_is_a_warning=not done.space.task.balances)
-    proof = trial_of(done.space.script, done.candidate)
+    gains = {each.edit.role.value: each.gain for each in done.switches}
+    found = Private(offer=cost.offer(done), offer_is_a_warning=not done.space.task.balances, gains=gains)
+    proof = done.confirmation or trial_of(done.space.script, done.candidate)
     if not (proof and proof.fits and proof.report.memory) or done.limit.may_lift:
         return found
     phases = {
         phase: length
         for phase, length in proof.config.phases.items()
-        if phase not in (Phase.OBJECTIVE, Phase.CLIMB, Phase.TIMING)
+        if phase not in (Phase.OBJECTIVE, Phase.CLIMB, Phase.PREFETCHED, Phase.TIMING)
     }
     least_load = proof.report.memory.load - WORTHWHILE_GAIN if done.limit.reason is Reason.MEMORY else 0
     return replace(found, config=replace(proof.config, phases=phases), findings=findings(proof), least_load=least_load)

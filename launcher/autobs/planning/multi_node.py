@@ -34,6 +34,7 @@ def search_and_confirm(
     if not isinstance(done, Done):
         return done
     script = done.space.script
+    log.switch(script.batch.default, done.switches)
     whole = log.run(all_nodes, Try(done.candidate, "the whole job must run as the first node did"))
     log.show(script)
     alone = script.passed(done.candidate.batch_size)
@@ -43,14 +44,14 @@ def search_and_confirm(
         log.note(
             "the whole job needs less memory than this node did, as a sharded one does; searching on with all nodes"
         )
-        return search(all_nodes, (whole,))
+        return search(all_nodes, () if done.switches else (whole,))
     if suits and _behave_alike(script, alone, whole):
-        return _amended(done, alone, replace(alone, report=replace(alone.report, memory=whole.report.memory)))
+        return replace(done, confirmation=whole)
     if whole.failure.missed_write:  # The real run will not miss it, on a shared disk.
         warning = f"the size was tried on the first node only: {whole.failure.hint}"
         return _amended(done, alone, replace(alone, notes=(*alone.notes, warning)))
     log.note("the whole job does not run as this node did; searching on with all nodes")
-    return search(all_nodes, (whole,) if whole.maybe_too_large else ())
+    return search(all_nodes, (whole,) if whole.maybe_too_large and not done.switches else ())
 
 
 def _behave_alike(script: Script, alone: Trial, whole: Trial) -> bool:

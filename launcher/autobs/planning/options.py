@@ -12,6 +12,7 @@ class Options:
     goal: str | None = None  # A name in `goals.GOALS`. Without one, `goals.goal_for` chooses.
     lr_scaling: LrScaling = LrScaling.SQRT
     scale_schedule: bool = False
+    no_switches: bool = False
     max_batch_size: int | None = None
     min_batch_size: int = 1
     multiple_of: int = 1

@@ -40,14 +40,16 @@ def config_for(
         Phase.OBJECTIVE: 24 * bool(script or step.climbs),
         # Larger batches, two steps for each of this many sizes.
         Phase.CLIMB: climb.sizes if climb and step.climbs else 0,
-        # On ordinary batches, for the estimate of the run's time.
-        Phase.TIMING: TIMED_STEPS * is_timed,
-        # Until the trial has taken this many in all, not counting the climb.
+        # Until the trial has taken this many in all, not counting the objective and the climb.
         Phase.WATCH: max(WATCHED_STEPS * watches, last_step),
         # At most this many, while the steps differ in shape and a larger one may come.
         Phase.SHAPES: 2000 * has_shapes,
         # Up to work whose period is a number in the source, if that is at most this.
         Phase.FIXED_PERIODS: 1000,
+        # At most this many batches, which the loader's workers had made ahead.
+        Phase.PREFETCHED: 64 * is_timed,
+        # On ordinary batches, for the wait for data and the forecast. Quick steps go on for a second.
+        Phase.TIMING: TIMED_STEPS * is_timed,
         # Past this many thresholds before the run's end, such as that of a warm-up. Each takes 4 steps.
         Phase.THRESHOLDS: 8,
         # With every interval due, so that the evaluation and the checkpoint come.
@@ -76,7 +78,7 @@ def config_for(
 def _reach(earlier: Sequence[Trial]) -> tuple[int, int]:
     """The last step, and the last end of an epoch, at which any trial met something new or ran out of memory."""
     news = [pair for trial in earlier for pair in trial.news]
-    steps = [number for number, step in news if step.phase in (Phase.OBJECTIVE, Phase.TIMING, Phase.WATCH)]
+    steps = [number for number, step in news if step.phase in (Phase.OBJECTIVE, Phase.WATCH)]
     epochs = [step.epoch - 1 for _, step in news if step.phase in (Phase.EPOCH_ENDS, Phase.EPOCH_COUNT)]
     for report in (trial.report for trial in earlier if trial.report.settled and trial.maybe_too_large):
         epochs.append(report.epochs) if report.was_cut else steps.append(len(report.steps) + 1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autobs.core import names
-from autobs.core.arguments import typed_settings
+from autobs.core.arguments import Setting, typed_settings
 from autobs.core.protocol import TrialConfig
 from autobs.core.readers import LARGEST_BATCH
 from autobs.planning.candidate import Candidate, Edit
@@ -24,7 +24,7 @@ _KEYS = (
     "limited_by", "templates", "epoch_samples", "lowered_from", "reads_batch_size", "replicas", "sample_growth",
     "overrides_lr", "exports_lr", "is_distributed", "sources", "total_steps", "default_total_steps", "total_samples",
     "default_total_samples", "length_basis", "scales_schedule", "unconfirmed", "is_command", "placement",
-    "is_inference",
+    "is_inference", "switches",
 )  # fmt: skip
 _TRIAL_KEYS = (
     "batch_size", "outcome", "peak_bytes", "seconds", "budget_bytes", "samples_per_second", "ranks", "detail",
@@ -32,6 +32,7 @@ _TRIAL_KEYS = (
 )  # fmt: skip
 _SETTING_KEYS = (
     "name", "value", "aliases", "before", "label", "after", "items", "list_style", "under", "is_pair", "file",
+    "states",
 )  # fmt: skip
 
 
@@ -65,6 +66,7 @@ class Private:
 
     data: dict[str, str] = field(default_factory=dict)  # A stamp of each other file or folder that the script read.
     variables: dict[str, str] = field(default_factory=dict)  # A digest of each that it read, or "" if that was unset.
+    gains: dict[str, str] = field(default_factory=dict)  # For the role of each switch, in the summary's words.
     offer_is_a_warning: bool = False
     offer: str = ""  # What leads up to the user's line with another goal. That line is new at each launch.
     # The rest lets one trial take the place of the next search.
@@ -138,6 +140,25 @@ class Decision:
         if exports_lr is None:  # No trial of an older plan has given the variable a learning rate of the script's own.
             exports_lr = math.isclose(self.lr or 0, self.scaled_default_lr or 0, rel_tol=1e-6)
         return Candidate(self.batch_size, self.grad_accum, self.lr_scale, self.lr if exports_lr else None, self.edits)
+
+    @property
+    def switches(self) -> tuple[dict[str, Any], ...]:
+        def shown(setting: Setting, value: float | None) -> Any:
+            if not setting.states:
+                return int(value or 0)
+            is_a_mode = not setting.is_a_flag and setting.states[1].lower() not in ("true", "yes", "on", "1")
+            return setting.states[int(value or 0)] if is_a_mode else bool(value)
+
+        return tuple(
+            {
+                "role": edit.role.value,
+                "setting": edit.setting.name,
+                "default": shown(edit.setting, edit.setting.value),
+                "value": shown(edit.setting, edit.value),
+            }
+            for edit in self.edits
+            if edit.role.is_a_switch
+        )
 
     @property
     def place_of_offer(self) -> str:

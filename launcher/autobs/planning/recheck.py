@@ -16,7 +16,7 @@ Differences = dict[Role, tuple[float, float]]  # What a decision states, and wha
 
 def new_defaults(old: Decision, as_written: Evidence) -> list[str]:
     """Each of the script's own numbers that is no longer the one that `old` was made from."""
-    now = {name: setting.value for setting in as_written.settings for name in setting.names}
+    now = {name: setting.value for setting in (*as_written.settings, *as_written.switches) for name in setting.names}
     changed = [edit.setting for edit in old.edits if now.get(edit.setting.name) not in (None, edit.setting.value)]
     if changed or as_written.trial_ranks != old.world_size:
         return [f"{each.name} was {each.value:.10g} and is now {now[each.name]:.10g}" for each in changed]

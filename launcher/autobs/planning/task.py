@@ -24,6 +24,8 @@ class Task:
     file_settings: tuple[Setting, ...] = ()  # Those in the config files that `args` name.
     lines_to_edit: Callable[[Sequence[Edit]], Iterable[str]] = lambda edits: ()  # Those that make `edits` in the files.
 
+    cpus: int = 1  # Those of all nodes.
+
     @property
     def sets_accumulation(self) -> bool:
         return self.keeps_global_batch or self.balances or self.earlier is not None

@@ -1,21 +1,21 @@
 """Runs the trials of a launch, keeps them in order, and tells the user about each."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
 from autobs.core import variables
 from autobs.core.protocol import Phase, TrialConfig
 from autobs.planning import phases
-from autobs.planning.candidate import Role
+from autobs.planning.candidate import Candidate, Role
 from autobs.planning.diagnostics import explanation, rows
 from autobs.planning.diagnostics.progress import Progress
 from autobs.planning.goals import Goal
 from autobs.planning.options import Options
 from autobs.planning.plan import TrialRow
 from autobs.planning.script.facts import Script
-from autobs.planning.search.steps import Try
+from autobs.planning.search.steps import Switched, Try
 from autobs.planning.trials.trial import Trial, TrialRunner, Verdict
 
 
@@ -25,8 +25,9 @@ class TrialLog:
     def __init__(self, options: Options, progress: Progress) -> None:
         self._options, self.progress = options, progress
         self.goal: Goal | None = None  # That of the current search.
+        self._switched: Candidate | None = None
         self._trials: list[Trial] = []
-        self._script: Script | None = None  # The latest reading of the current search.
+        self.script: Script | None = None  # The latest reading of the current search.
         self._unshown: Try | None = None
         self._concessions: list[Callable[[TrialConfig], TrialConfig]] = []  # Those that this script needs.
 
@@ -35,53 +36,63 @@ class TrialLog:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """The user sees the last trial and the explanation also when the search fails."""
-        self.show(self._script)
-        if self._script:
-            self.progress.explain(explanation.of_knobs(self._script))
+        self.show(self.script)
+        if self.script:
+            self.progress.explain(explanation.of_knobs(self.script))
         was_interrupted = error and not isinstance(error, Exception)
-        if was_interrupted and self.goal and self._script and (size := self.goal.best_so_far(self._script)):
+        if was_interrupted and self.goal and self.script and (size := self.goal.best_so_far(self.script)):
             goal = " --goal balanced" * (self.goal.balances and not self._options.goal)
             pin = f"{variables.BATCH_SIZE}={size} autobs-launch{goal} ..."
             self.progress.note(f"the search was interrupted, and the best size so far is {size}; to use it:  {pin}")
 
+    def switch(self, default_size: int, switches: Sequence[Switched]) -> None:
+        """The trials from now on get these, and are recorded as if they were the script's own."""
+        self._switched = Candidate(default_size, edits=tuple(each.edit for each in switches)) if switches else None
+
     def run(self, runner: TrialRunner, step: Try) -> Trial:
-        if step.candidate is None:
-            self._script = None
+        if step.candidate is None or step.climbs:
+            self.script = None
+        candidate = step.candidate
+        if self._switched:
+            candidate = (
+                replace(candidate, edits=(*candidate.edits, *self._switched.edits)) if candidate else self._switched
+            )
         what = f"batch size {step.candidate.batch_size}" if step.candidate else "the script as written"
-        if step.candidate and step.candidate.tests in (Role.BATCH, Role.ACCUM):
+        if step.candidate and step.candidate.tests not in (None, Role.LR):
             what = "testing settings"
         is_timed = bool(self.goal and self.goal.needs_timing) or bool(self._options.report)
         config = step.config or phases.config_for(
-            step, self._script, self._options, self.goal.climb if self.goal else None, is_timed
+            step, self.script, self._options, self.goal.climb if self.goal else None, is_timed
         )
         with self.progress.working(f"trial {len(self._trials) + 1}: {what}"):
             config = functools.reduce(lambda so_far, concede: concede(so_far), self._concessions, config)
-            trial = runner(step.candidate, config)
+            trial = runner(candidate, config)
             for concede in self._possible_causes(trial):
-                if (again := runner(step.candidate, concede(config))).ending != trial.ending:
+                if (again := runner(candidate, concede(config))).ending != trial.ending:
                     trial = again
                     self._concessions.append(concede)
                     break
-        self._trials.append(trial)
+        self._trials.append(trial := replace(trial, candidate=step.candidate))
         self._unshown = step
-        if step.candidate is None:
+        if candidate is None:
             self.progress.first_trial(trial)
         return trial
 
     def show(self, script: Script | None) -> None:
         """Show the last trial as `script` reads it, unless that has been done."""
-        self._script, step, self._unshown = script, self._unshown, None
+        self.script, step, self._unshown = script, self._unshown, None
         if step:
             trial = self._trials[-1]
             self.progress.trial(rows.of_trial(trial, script), rows.warnings(trial, script))
             self.progress.explain(explanation.of_trial(trial, step.reason, script))
 
     def note(self, text: str) -> None:
-        self.show(self._script)
+        self.show(self.script)
         self.progress.note(text)
 
     def run_and_show(self, runner: TrialRunner, step: Try) -> Trial:
         """For a trial outside a search."""
+        self._switched = None
         trial = self.run(runner, step)
         self.show(None)
         return trial

@@ -35,6 +35,11 @@ class Cluster:
         return None
 
     @property
+    def cpus(self) -> int | None:
+        """How many each launcher has."""
+        return None
+
+    @property
     def memory_bytes(self) -> int | None:
         """The job's host memory on this node."""
         return None

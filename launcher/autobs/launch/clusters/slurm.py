@@ -103,6 +103,10 @@ class Slurm(Cluster):
         )
 
     @property
+    def cpus(self) -> int | None:
+        return (self._number("CPUS_ON_NODE") or 0) * self.nodes // max(self.tasks, self.nodes) or None
+
+    @property
     def memory_bytes(self) -> int | None:
         shares = {"NODE": 1, "CPU": self._number("CPUS_ON_NODE") or 1, "GPU": self._number("GPUS_ON_NODE") or 1}
         amounts = [each * count for unit, count in shares.items() if (each := self._number(f"MEM_PER_{unit}"))]

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from autobs.core.arguments import Setting, is_name, scaled_items
+from autobs.core.arguments import Setting, as_switch, is_name, scaled_items
 from autobs.core.errors import UsageError
 from autobs.core.units import KIB
 from autobs.launch.configs.formats import FORMATS, Value
@@ -62,7 +62,9 @@ def _settings(path: str, values: dict[str, Value]) -> Iterator[Setting]:
     for key, value in values.items():
         if not is_name(key) or key.startswith("-") or (key == _TOTAL and _MICRO in values):
             continue
-        if isinstance(value, list):
+        if isinstance(value, str):
+            yield from (replace(each, file=path) for each in [as_switch([key], value)] if each)
+        elif isinstance(value, list):
             yield Setting(key, max(value), items=tuple(value), list_style="[1,2]", file=path)
         else:
             yield Setting(key, value, file=path)
@@ -79,10 +81,7 @@ def edited(path: str, edits: Sequence[Edit], args: Sequence[str]) -> str:
             raise ValueError(f"has no {missing[0]}")
     except ValueError as problem:
         raise UsageError(f"the plan edits {path}, which {problem}", hint) from None
-    changes: dict[str, Value] = {
-        edit.setting.name: scaled_items(edit.setting, edit.value) if edit.setting.items else edit.typed_value
-        for edit in edits
-    }
+    changes = {edit.setting.name: _value_of(edit) for edit in edits}
     total = changes.get(_TOTAL, values.get(_TOTAL))
     if isinstance(total, int) and (_MICRO in values or "zero_optimization" in text):
         factor = Fraction(1)
@@ -90,3 +89,9 @@ def edited(path: str, edits: Sequence[Edit], args: Sequence[str]) -> str:
             factor *= edit.factor if edit.setting.name in (_MICRO, _ACCUM) else 1
         changes[_TOTAL] = int(total * factor)
     return FORMATS[Path(path).suffix.lower()].write(text, changes)
+
+
+def _value_of(edit: Edit) -> Value:
+    if edit.setting.states:
+        return edit.setting.states[int(edit.value)]
+    return scaled_items(edit.setting, edit.value) if edit.setting.items else edit.typed_value

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autobs.core.arguments import as_switch, is_name
 from autobs.core.units import format_number, parse_number
 
 Number = int | float
-Value = Number | list[int]
+Value = Number | list[int] | str  # A text is the state of a switch.
 _DEEPEST, _LONGEST_LIST = 12, 16
 
 
@@ -44,17 +45,28 @@ def _value(found: Any) -> Value | None:
 
 
 def _read(tree: Any) -> dict[str, Value]:
-    values = ((path, _value(node[key])) for path, node, key in _places(tree))
+    values = ((path, _state(path, node[key]) or _value(node[key])) for path, node, key in _places(tree))
     return {path: value for path, value in values if value is not None}
+
+
+def _state(path: str, found: Any) -> str | None:
+    text = str(found).lower() if isinstance(found, bool) else found
+    return text if isinstance(text, str) and is_name(path) and as_switch([path], text) else None
 
 
 def _changed(tree: Any, changes: Mapping[str, Value]) -> Any:
     for path, node, key in list(_places(tree)):
         if path in changes:
             value = changes[path]
-            # A number in quotes stays in quotes, since the script converts it.
-            node[key] = format_number(value) if isinstance(node[key], str) and not isinstance(value, list) else value
+            if isinstance(node[key], bool):
+                node[key] = value == "true"
+            else:  # A number in quotes stays in quotes, since the script converts it.
+                node[key] = _text(value) if isinstance(node[key], str) and not isinstance(value, list) else value
     return tree
+
+
+def _text(value: Number | str) -> str:
+    return value if isinstance(value, str) else format_number(value)
 
 
 def _load_json(text: str) -> Any:
@@ -81,7 +93,7 @@ def _yaml_scalars(text: str) -> dict[str, Any]:
         if id(node) in seen or depth > _DEEPEST:
             return
         seen.add(id(node))
-        if _yaml_value(node) is not None:
+        if _yaml_value(node, path) is not None:
             found[path] = node
         elif isinstance(node, yaml.MappingNode):
             for key, value in node.value:
@@ -101,7 +113,7 @@ def _yaml_scalars(text: str) -> dict[str, Any]:
     return found
 
 
-def _yaml_value(node: Any) -> Value | None:
+def _yaml_value(node: Any, path: str) -> Value | None:
     def number(scalar: Any) -> Number | None:
         is_plain = (
             isinstance(scalar.value, str) and scalar.style not in ("|", ">") and scalar.tag.startswith("tag:yaml")
@@ -110,22 +122,26 @@ def _yaml_value(node: Any) -> Value | None:
 
     if node is None or node.id == "mapping":
         return None
-    return _value([number(each) for each in node.value]) if node.id == "sequence" else number(node)
+    return (
+        _value([number(each) for each in node.value])
+        if node.id == "sequence"
+        else _state(path, node.value) or number(node)
+    )
 
 
 def _read_yaml(text: str) -> dict[str, Value]:
-    return {path: value for path, node in _yaml_scalars(text).items() if (value := _yaml_value(node)) is not None}
+    return {path: value for path, node in _yaml_scalars(text).items() if (value := _yaml_value(node, path)) is not None}
 
 
 def _write_yaml(text: str, changes: Mapping[str, Value]) -> str:
     """Only the digits are replaced, so comments, tags and anchors stay."""
     nodes = _yaml_scalars(text)
-    numbers: list[tuple[Any, Number]] = []
+    numbers: list[tuple[Any, Number | str]] = []
     for path, value in changes.items():
         numbers += zip(nodes[path].value, value, strict=True) if isinstance(value, list) else [(nodes[path], value)]
     for node, number in sorted(numbers, key=lambda pair: -pair[0].end_mark.index):
         end = node.end_mark.index - bool(node.style)
-        text = text[: end - len(node.value)] + format_number(number) + text[end:]
+        text = text[: end - len(node.value)] + _text(number) + text[end:]
     return text
 
 

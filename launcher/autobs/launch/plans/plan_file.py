@@ -65,7 +65,10 @@ def is_consistent(plan: Plan) -> bool:
     stored = {} if plan.templates else typed_values(plan.script_and_args[1:], plan.edits)
     return (
         plan.env in (numbers.variables, plan.candidate.variables)
-        and all(edit.value > 0 for edit in plan.edits)
+        and all(
+            edit.value in (0, 1) if edit.setting.states else edit.value > 0 or edit.role is Role.WORKERS
+            for edit in plan.edits
+        )
         and all(math.isclose(*pair, rel_tol=1e-6) for pair in pairs)
         and all(due[role] == 1 or arrives[role] or numbers.edits_of(role) for role in arrives)
         and all(name in edited or value == plan.typed.get(name) for name, value in stored.items())
@@ -114,6 +117,8 @@ def _difference(plan: Decision, job: Job) -> str:
     if job.options.global_batch_size not in (None, plan.global_batch_size):
         return f"a global batch of {plan.global_batch_size}, not {job.options.global_batch_size}"
     options, size = job.options, plan.batch_size
+    if options.no_switches and plan.switches:
+        return f"another {plan.switches[0]['setting']}, which --no-switches rules out"
     moves_total = not plan.derives_accum and plan.global_batch_size != plan.default_global_batch_size
     if job.goal.keeps_global_batch and not options.global_batch_size and moves_total:
         return f"a global batch of {plan.global_batch_size}, but the script's own is {plan.default_global_batch_size}"

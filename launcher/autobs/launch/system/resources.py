@@ -37,6 +37,16 @@ def cgroup_rooms(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgro
                     yield limit - used + cached
 
 
+def cpus(most: int | None = None) -> int:
+    """Those that this process may run on, within a container's quota."""
+    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # The other version of cgroups, or "max".
+            quota, period = (int(word) for name in files for word in (_CGROUPS / name).read_text().split())
+            found = min(found, max(round(quota / period), 1)) if quota > 0 else found
+    return min(found, most or found)
+
+
 def free_shared_memory() -> int:
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else TIB
 

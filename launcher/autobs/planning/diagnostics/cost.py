@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
 
 from autobs.core.scaling import safe_growth
@@ -132,7 +131,7 @@ def gain(done: Done) -> str | None:
 def _seconds(script: Script, numbers: Candidate) -> float | None:
     """Other jobs can only slow a trial down, so the best counts."""
     trials = [trial for size, trial in script.tried if size == numbers.batch_size and trial.fits]
-    timings = [statistics.median(trial.step_seconds) for trial in trials if trial.step_seconds]
+    timings = [trial.step_seconds for trial in trials if trial.step_seconds]
     steps = script.steps_per_epoch(numbers) or script.total_steps(numbers) or 1000 / script.step_growth(numbers)
     return min(timings) * steps if timings else None
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from autobs.core.protocol import Stage
-from autobs.core.speed import samples_per_second
 from autobs.planning.candidate import Role
 from autobs.planning.knobs.evidence import listing
 from autobs.planning.plan import Outcome, TrialRow
@@ -31,14 +30,14 @@ def of_trial(trial: Trial, script: Script | None) -> TrialRow:
         outcome = Outcome.OOM
     if script and trial.fits:
         asked = script.batch.asked(trial)
-        if asked is None:
+        if asked is None or (trial.tests and trial.tests.is_a_switch):
             detail = _experiment(trial)
         elif limit := refusal(script, asked, trial):
             detail = f"limited by {limit}"
             outcome = Outcome.TIMEOUT if trial.stalled else Outcome.ERROR if trial.late_failure else outcome
     speed = None
     if trial.step_seconds and size:
-        speed = round(samples_per_second(size * (trial.accumulation.batches or 1) * trial.ranks, trial.step_seconds), 2)
+        speed = round(size * (trial.accumulation.batches or 1) * trial.ranks / trial.step_seconds, 2)
     peak, budget = (report.memory.peak_bytes, report.memory.budget_bytes) if report.memory else (0, 0)
     evaluated_at = report.eval_batch_size if trial.maybe_too_large and report.stage is Stage.EVALUATING else None
     return TrialRow(size, outcome, peak, round(trial.seconds, 3), budget, speed, trial.ranks, detail, evaluated_at)

@@ -33,6 +33,7 @@ class Goal:
     takes_global_batch_size: bool = True  # Whether --global-batch-size goes with it.
     balances: bool = False  # Whether a larger size first lowers the accumulation, and the schedule always moves.
     keeps_objective: bool = False  # Whether a size with another loss is refused, and not only warned of.
+    tunes_switches: bool = False
     needs_timing: bool = False  # Whether its trials time some steps.
     searches: bool = True  # If not, its run has begun or its size is given, so the script's own size is no answer.
 
@@ -91,6 +92,7 @@ GOALS = {
         takes_global_batch_size=False,
         needs_timing=True,
         balances=True,
+        tunes_switches=True,
         keeps_objective=True,
     ),
     "largest": Goal(choosing.largest, ClimbConfig()),
@@ -100,6 +102,7 @@ GOALS = {
         ClimbConfig(_MOST_TIMED_SIZES, epoch_share=speed.EPOCH_SHARE, is_timed=True),
         takes_global_batch_size=False,
         needs_timing=True,
+        tunes_switches=True,
     ),
     "same-global": Goal(choosing.largest, ClimbConfig(most_growth=1), keeps_global_batch=True, keeps_objective=True),
 }

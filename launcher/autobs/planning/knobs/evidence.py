@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from autobs.core.arguments import Setting, may_be_a_value, setting_named, typed_settings, words
+from autobs.core.arguments import Setting, may_be_a_value, setting_named, typed_settings, typed_switches, words
 from autobs.core.protocol import Report
 from autobs.planning.options import Options
 from autobs.planning.task import Task, templates
@@ -67,7 +67,11 @@ class Evidence:
 
     @cached_property
     def settings(self) -> tuple[Setting, ...]:
-        return tuple(setting for setting in self._all_settings if not setting.items)
+        return tuple(setting for setting in self._all_settings if not (setting.items or setting.states))
+
+    @property
+    def switches(self) -> tuple[Setting, ...]:
+        return tuple(setting for setting in self._all_settings if setting.states)
 
     @property
     def lists(self) -> tuple[Setting, ...]:
@@ -83,8 +87,9 @@ class Evidence:
     def _arguments(self) -> tuple[Setting, ...]:
         """What the script's parsers hold, and what was typed for a parser that we do not know."""
         parsed = self.first.settings
+        typed = (*typed_settings(self.task.args), *typed_switches(self.task.args))
         known = {name for setting in parsed for name in setting.names}
-        return (*parsed, *(setting for setting in typed_settings(self.task.args) if setting.name not in known))
+        return (*parsed, *(setting for setting in typed if setting.name not in known))
 
     @cached_property
     def _all_settings(self) -> tuple[Setting, ...]:

@@ -32,9 +32,12 @@ def smaller_size(script: Script, numbers: Candidate) -> int:
 
 def difference(script: Script, size: int) -> str:
     """In words, or empty if there is none or no two trials can tell."""
-    if size == script.batch.default or not (pair := trials_to_compare(script, size)):
-        return ""
-    own, other = (_readings(each) for each in pair)
+    pair = size != script.batch.default and trials_to_compare(script, size)
+    return between(script, pair) if pair else ""
+
+
+def between(script: Script, pair: tuple[Trial, Trial]) -> str:
+    own, other = (readings_of(each) for each in pair)
     first, second = (each.report.objective for each in pair)
     sizes = [script.batch.given(each) for each in pair]
     is_exact = first.repeated_samples and not any(each % first.repeated_samples for each in sizes)
@@ -64,7 +67,9 @@ def trials_to_compare(script: Script, size: int) -> tuple[Trial, Trial] | None:
     ]
     repeated = trial.report.objective.repeated_samples
     alike = [
-        t for t in others if _readings(t) and (t.ranks, t.report.objective.repeated_samples) == (trial.ranks, repeated)
+        t
+        for t in others
+        if readings_of(t) and (t.ranks, t.report.objective.repeated_samples) == (trial.ranks, repeated)
     ]
     return (min(alike, key=lambda each: script.batch.given(each) != script.batch.default), trial) if alike else None
 
@@ -91,10 +96,10 @@ def _unaccumulated(script: Script, trial: Trial) -> Candidate | None:
 
 def _latest(script: Script, size: int) -> Trial | None:
     """An experiment may have changed a weight of the loss."""
-    return next((t for each, t in reversed(script.tried) if each == size and _readings(t) and not t.tests), None)
+    return next((t for each, t in reversed(script.tried) if each == size and readings_of(t) and not t.tests), None)
 
 
-def _readings(trial: Trial) -> list[Reading]:
+def readings_of(trial: Trial) -> list[Reading]:
     found = [each for each in trial.report.objective.readings if each.batches == trial.accumulation.batches]
     return found if len(found) > 1 else []
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from autobs.core.protocol import TrialConfig
-from autobs.planning.candidate import Candidate
+from autobs.planning.candidate import Candidate, Edit
 from autobs.planning.reasons import Limit
 from autobs.planning.search.space import Space
+from autobs.planning.trials.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,14 @@ class Try:
 
 
 @dataclass(frozen=True)
+class Switched:
+    """A switch that the run gets."""
+
+    edit: Edit
+    gain: str  # For the summary.
+
+
+@dataclass(frozen=True)
 class Done:
     """Launch `candidate`. The notes are the goal's own."""
 
@@ -28,6 +37,14 @@ class Done:
     candidate: Candidate
     limit: Limit
     notes: tuple[str, ...] = ()
+    switches: tuple[Switched, ...] = ()  # `candidate` and the trials of `space` take them for the script's own.
+    as_written: Trial | None = None  # The first trial, if `space` may have another in its place.
+    confirmation: Trial | None = None  # One of `candidate` after the search: with more workers, or on all nodes.
+
+    @property
+    def trial(self) -> Trial | None:
+        """The one that is most like the run."""
+        return self.confirmation or self.space.script.passed(self.candidate.batch_size)
 
 
 AS_WRITTEN = Try(None, "the script as written shows its settings, its data and its memory")

@@ -11,13 +11,13 @@ from autobs.core.search import Result
 # What any rank has seen of these counts for the job.
 _FLAGS = (
     "has_process_group", "resumed", "read_stdin", "evaluated", "evaluation_varies", "was_abandoned", "was_cut",
-    "has_watched_numbers", "holds_weights", "is_in_later_epochs",
+    "has_watched_numbers", "holds_weights", "is_in_later_epochs", "has_own_randomness",
 )  # fmt: skip
 _LISTS = (
     "missing_hooks", "sources", "files_read", "files_written", "weight_files", "environment_read", "strays",
     "closed_configs", "held_hosts", "created_kept_paths", "shards",
 )  # fmt: skip
-_MOST_IN_A_STEP = ("seconds", "peak_bytes", "inputs", "allocated_bytes", "evaluations")
+_MOST_IN_A_STEP = ("seconds", "waited", "has_evaluated", "peak_bytes", "inputs", "allocated_bytes", "evaluations")
 
 
 def merge(reports: Sequence[Report], lead: Report) -> Report:

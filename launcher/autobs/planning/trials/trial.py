@@ -3,6 +3,7 @@
 import enum
 import itertools
 import re
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -58,8 +59,15 @@ class Trial:
         return tuple(counters.step_counts(self.report, self.accumulation.batches or 1))
 
     @property
-    def step_seconds(self) -> tuple[float, ...]:
-        return tuple(step.seconds for step in self.report.steps if step.phase is Phase.TIMING and not step.opens_epoch)
+    def timed_steps(self) -> list[Step]:
+        """Those of ordinary batches, with no other work in them."""
+        steps = (step for step in self.report.steps if step.phase is Phase.TIMING)
+        return [step for step in steps if not (step.opens_epoch or step.closes_epoch or step.has_evaluated)]
+
+    @property
+    def step_seconds(self) -> float | None:
+        """Workers deliver their batches in bursts, so it is the mean."""
+        return statistics.fmean(step.seconds for step in self.timed_steps) if self.timed_steps else None
 
     @cached_property
     def news(self) -> list[tuple[int, Step]]:
@@ -120,7 +128,8 @@ class Trial:
         return edit.value if edit else None
 
     def changes(self, setting: Setting) -> bool:
-        return bool(self.candidate and self.candidate.factor_of(setting) != 1)
+        is_from_zero = setting.value == 0 and bool(self.given(setting))
+        return is_from_zero or bool(self.candidate and self.candidate.factor_of(setting) != 1)
 
     @property
     def is_spoilt(self) -> bool:

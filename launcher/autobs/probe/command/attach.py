@@ -11,9 +11,9 @@ from typing import Any
 from autobs.core.oom import Cause, is_out_of_memory
 from autobs.core.protocol import Failure, Request, Stage
 from autobs.core.records import load
+from autobs.probe import seeds
 from autobs.probe.command import REQUEST_FILE, VARIABLE, shims
 from autobs.probe.patching import Hook, around
-from autobs.probe.rank import seeds
 from autobs.probe.rank.process import Probe, dump_stack_on_signal
 from autobs.probe.reporter import Reporter
 from autobs.probe.tracebacks import failure_of

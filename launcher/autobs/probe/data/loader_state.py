@@ -17,7 +17,7 @@ from torch.utils.data.dataloader import _DatasetKind
 
 from autobs.core.demand import differ
 from autobs.core.protocol import Loader, Scan
-from autobs.probe.data import scan, shapes
+from autobs.probe.data import repeatable, scan, shapes
 
 
 class LoaderState:
@@ -37,6 +37,7 @@ class LoaderState:
         self.drawn_in_step = 0
         self.short_batches = 0  # The last batches of epochs that were not full.
         self.data_key = ""  # Ranks that train on the same data have the same key.
+        self.batch_keys: list[str] = []
         self.passes = self.last_bytes = 0
         # For each batch of its first evaluation: the model's calls, then measures of size.
         self.costs: list[tuple[int, ...]] = []
@@ -47,6 +48,19 @@ class LoaderState:
             self._index_counts[len(indices)] += 1
             self._first_indices = self._first_indices or repr(indices)
             self._full_indices = max(self._full_indices, indices, key=len)
+
+    def saw_own_batch(self, batch: Any) -> None:
+        """One that the script's loader has made, whatever it gets in its place."""
+        if self.passes == 1 and len(self.batch_keys) < repeatable.BATCHES:
+            self.batch_keys.append(hashlib.sha256(shapes.content(batch)).hexdigest()[:8])
+
+    def has_own_randomness(self, indices: list[Any]) -> bool:
+        """Whether the same samples differ although the usual generators are seeded."""
+        contents = set()
+        for _ in range(2):
+            with repeatable.seeded(0):
+                contents.add(shapes.content(self.batch_at(indices)))
+        return len(contents) > 1
 
     def saw_batch(self, batch: Any) -> None:
         self.drawn += 1
@@ -98,10 +112,13 @@ class LoaderState:
         return length_of(self.loader if is_endless(self.loader) else self.loader._index_sampler)
 
     @property
+    def queued_batches(self) -> int:
+        return int(self.loader.num_workers and self.loader.num_workers * self.loader.prefetch_factor)
+
+    @property
     def queued_bytes(self) -> int:
         """What its workers can hold in shared memory, once they have got ahead."""
-        workers = self.loader.num_workers
-        return (workers * self.loader.prefetch_factor + 1) * max(self._batch_bytes, default=0) if workers else 0
+        return (self.queued_batches + 1) * max(self._batch_bytes, default=0) if self.queued_batches else 0
 
     def describe(self) -> Loader | None:
         size, sampler = self.batch_size, self.loader._index_sampler
@@ -120,7 +137,11 @@ class LoaderState:
             samples = batches * size if batches else None
             if not batches and len(self._index_counts) > 2:
                 mean = statistics.fmean(self._index_counts.elements())
-        return Loader(size, length, samples, bool(getattr(sampler, "drop_last", False)), batches, mean)
+        drops, is_a_stream = (
+            bool(getattr(sampler, "drop_last", False)),
+            isinstance(self.loader.dataset, IterableDataset),
+        )
+        return Loader(size, length, samples, drops, batches, mean, self.loader.num_workers, is_a_stream)
 
     @property
     def scanned(self) -> Scan | None:
@@ -196,9 +217,8 @@ class LoaderState:
 
     def _fetch(self, indices: Any) -> Any:
         loader = self.loader
-        return _DatasetKind.create_fetcher(
-            loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, False
-        ).fetch(indices)
+        parts = (loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, False)
+        return repeatable.exempt(_DatasetKind.create_fetcher(*parts)).fetch(indices)
 
 
 def makes_plain_batches(sampler: Any) -> bool:

@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import dataloader
 
 from autobs.core.protocol import Shard, Step
 from autobs.probe.data.loader_state import LoaderState, is_endless
+from autobs.probe.data.repeatable import Repeatable
 from autobs.probe.data.shards import Shards
 from autobs.probe.patching import Hook, around, when_imported
 from autobs.probe.reporter import Reporter
@@ -44,6 +46,8 @@ class Loaders:
         self._only_inferred = False  # The last batch has been through no forward pass with gradients.
         self.main: LoaderState | None = None  # The training loader whose batches are counted.
         self.drawing, self.drawing_seconds = 0, 0.0
+        self.own_seconds = self.waited = 0.0  # The part that the real run has too, and the training loaders' share.
+        self._repeatable = Repeatable()
         self.epochs = 0
         # The phases set these four to steer the loaders.
         self.wants_worst = False
@@ -94,7 +98,8 @@ class Loaders:
         # A GAN has several backward passes for one batch, and a prefetcher draws ahead.
         drawn = max((state.drawn_in_step for state in states), default=0)
         closes_epoch = self._closes_epoch or bool(self.main and self.main.is_at_end)
-        step = Step(max(min(backwards, drawn or backwards), 1), self._opens_epoch, closes_epoch, self._spans_epochs)
+        batches, waited, self.waited = max(min(backwards, drawn or backwards), 1), self.waited, 0.0
+        step = Step(batches, self._opens_epoch, closes_epoch, self._spans_epochs, waited=waited)
         self._steps += 1
         # The first step may include a loader that the script only peeked at, and the second does not.
         if states and (self._steps == 1 or (self._steps == 2 and set(states) <= set(self._reported))):
@@ -130,6 +135,7 @@ class Loaders:
         self._reporter.update(loader=main, other_loaders=tuple(filter(None, others)))
 
     def _begin_epoch(self, iterator: Any, loader: Any) -> None:
+        self._repeatable.seed = torch.initial_seed()
         if loader not in self._state_of:
             name = f"{type(loader.dataset).__name__}.{len(self._states) if not self.main else 'later'}"
             self._state_of[loader] = LoaderState(
@@ -183,7 +189,7 @@ class Loaders:
             self._report_likeliest()
         if batch is None:
             try:
-                batch = self._worst_or(fetch(iterator), state)
+                batch = self._worst_or(self._own_batch(fetch, iterator, state), state)
             except StopIteration:
                 state.is_exhausted = True
                 if not was_pending:
@@ -195,10 +201,20 @@ class Loaders:
             name = self._shards.name_of(state.loader)
             self._reporter.update(short_batch_of=Shard(name, state.length, facts.epoch_samples, facts.batch_size))
         if state is self.main:
-            self._reporter.update(scan=state.scanned)
+            self._reporter.update(scan=state.scanned, batch_keys=tuple(state.batch_keys))
         self._on_draw()
         other = self.replacement(state) if self.replacement and state is self.main else None
         return batch if other is None else other
+
+    def _own_batch(self, fetch: Hook, iterator: Any, state: LoaderState) -> Any:
+        start = time.perf_counter()
+        try:
+            batch = fetch(iterator)
+        finally:
+            self.own_seconds += (seconds := time.perf_counter() - start)
+            self.waited += seconds * state.trains
+        state.saw_own_batch(batch)
+        return batch
 
     def _cut_if_due(self, state: LoaderState) -> bool:
         """Returns whether one last batch comes first. All ranks get one, though it may be short on only some."""

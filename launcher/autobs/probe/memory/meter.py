@@ -42,6 +42,7 @@ class Meter:
     def check(self, resting: bool = False, with_workers: bool = False) -> Memory:
         if with_workers and self._queued():
             self._host.count_workers()
+            self._reporter.update(worker_bytes=self._host.workers_bytes + self._queued())
         memory = self._measure(resting)
         if not self._is_set_aside and (shortage := self._shortage(memory)):
             self._reporter.halt(memory=memory, failure=shortage)

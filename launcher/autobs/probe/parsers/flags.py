@@ -5,10 +5,11 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from autobs.core.arguments import Setting, is_name
+from autobs.core.arguments import Setting, as_switch, is_name
 from autobs.core.units import parse_number
 from autobs.probe.parsers.nested import leaves
 from autobs.probe.patching import Hook, around, when_imported
@@ -49,10 +50,18 @@ def add_settings(reporter: Reporter, settings: Iterable[Setting], args: Sequence
 
 
 def setting_for(
-    names: Sequence[str], value: Any, label: str = "", before: str | None = None, list_style: str = "[1,2]"
+    names: Sequence[str],
+    value: Any,
+    label: str = "",
+    before: str | None = None,
+    list_style: str = "[1,2]",
+    choices: Any = (),
 ) -> Iterator[Setting]:
-    """One setting, or none if `value` is not a number, a list of counts or unset."""
+    """One setting, or none if `value` is not a number, a list of counts, a switch or unset."""
     names = sorted(filter(is_name, names), key=lambda name: not name.startswith("--"))
+    if switch := as_switch(names, value, choices):
+        yield replace(switch, before=before, label=label)
+        return
     if names and (value is None or parse_number(value) is not None):
         yield Setting(names[0], parse_number(value), tuple(names[1:]), before, label)
         return
@@ -66,6 +75,12 @@ def setting_for(
         and all(type(n) is int and n > 0 for n in value)
     ):
         yield Setting(names[0], max(value), tuple(names[1:]), before, label, items=tuple(value), list_style=list_style)
+
+
+def flag_for(on: Sequence[str], off: Sequence[str], is_on: Any, before: str | None = None) -> Iterator[Setting]:
+    """A switch that takes no value. Without an `off` spelling, it is off if it is left out."""
+    if all(map(is_name, (*on, *off))) and (switch := as_switch([*on, *off], bool(is_on))):
+        yield replace(switch, before=before, states=(off[0] if off else "", on[0]))
 
 
 def _watch_argparse(reporter: Reporter, watcher: Watcher) -> None:
@@ -94,17 +109,22 @@ def _argparse_settings(parser: argparse.ArgumentParser, args: list[str], values:
     before = next((word for word in args if word in stops), None)
     typed = {word.partition("=")[0] for word in args if word.startswith("--") and word != "--"} - options.keys()
     for action in parser._actions:
-        if action.nargs in (None, "?", "+", "*"):
+        spellings, value = list(action.option_strings), getattr(values, action.dest, None)
+        if isinstance(action, argparse.BooleanOptionalAction):
+            off = [each for each in spellings if each.startswith("--no-")]
+            yield from flag_for([each for each in spellings if each not in off], off, value, before)
+        elif action.nargs == 0 and isinstance(action.const, bool):
+            yield from flag_for(spellings, (), value is action.const, before)
+        elif action.nargs in (None, "?", "+", "*"):
             short = [
                 word
                 for word in sorted(typed)
                 if parser.allow_abbrev and {options[name] for name in options if name.startswith(word)} == {action}
             ]
-            value = getattr(values, action.dest, None)
             takes_several = action.nargs in ("+", "*")
             if not takes_several or isinstance(value, list | tuple):
                 style = "1 2" if takes_several else ""
-                yield from setting_for([*action.option_strings, *short], value, action.dest, before, style)
+                yield from setting_for([*spellings, *short], value, action.dest, before, style, action.choices or ())
 
 
 def _watch_jsonargparse(reporter: Reporter, module: ModuleType) -> None:
@@ -142,7 +162,11 @@ def _watch_click(reporter: Reporter, watcher: Watcher, click: ModuleType) -> Non
         rest = parse(command, context, args)
         for option in options:
             value = context.params.get(option.name)
-            add_settings(reporter, setting_for(option.opts, value, option.name, rest[0] if rest else stop, ""), typed)
+            before = rest[0] if rest else stop
+            if getattr(option, "is_flag", False):
+                add_settings(reporter, flag_for(option.opts, option.secondary_opts, value, before), typed)
+            else:
+                add_settings(reporter, setting_for(option.opts, value, option.name, before, ""), typed)
         context.params.update({name: watcher.watched(value, name) for name, value in context.params.items()})
         watcher.parsed()
         return rest

@@ -7,12 +7,14 @@ import argparse
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from autobs.core import names
 from autobs.core.arguments import Setting
-from autobs.probe.parsers.flags import SEE_SETTINGS, add_options, add_settings, is_command_line, setting_for
+from autobs.probe.parsers.flags import SEE_SETTINGS, add_options, add_settings, flag_for, is_command_line, setting_for
 from autobs.probe.parsers.nested import leaves
 from autobs.probe.patching import Hook, around, when_imported
 from autobs.probe.reporter import Reporter
@@ -27,6 +29,7 @@ def watch(reporter: Reporter) -> None:
         ("fire.core", records.watch_fire),
         ("absl.flags", records.watch_absl),
         ("omegaconf", records.watch_omegaconf),
+        ("transformers.hf_argparser", records.watch_hf_parser),
         ("yacs.config", records.watch_yacs),
         ("mmengine.config.config", records.watch_mmengine),
     ):
@@ -35,7 +38,7 @@ def watch(reporter: Reporter) -> None:
 
 class _Records:
     def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+        self._reporter, self._takes_keys = reporter, False
         self._lists: list[tuple[argparse.Action, Any]] = []  # Options that collect overrides, with what they hold.
 
         @around(argparse.ArgumentParser, "parse_known_args")
@@ -54,7 +57,11 @@ class _Records:
         add_options(self._reporter, (prefix + key for key in values if prefix))
         for path, value in values.items():
             spellings = dict.fromkeys((prefix + path, prefix + path.replace("_", "-")) if prefix else (path,))
-            found += setting_for(list(spellings), value, list_style=list_style)
+            if by_index and isinstance(value, bool):  # tyro takes --model.fast and --model.no-fast.
+                negated = [re.sub(r"([^.]*)$", r"no-\1", each[2:], count=1) for each in reversed(spellings)]
+                found += flag_for(list(reversed(spellings)), [f"--{each}" for each in negated], value)
+            else:
+                found += setting_for(list(spellings), value, list_style=list_style)
         add_settings(self._reporter, (dataclasses.replace(each, **style) for each in found))
 
     def _option_holding(self, is_it: Callable[[argparse.Action, Any], bool]) -> str | None:
@@ -120,6 +127,7 @@ class _Records:
         def report(parts: Any, merged: Any) -> None:
             for under in (under for parsed, under in overrides if any(parsed is part for part in parts)):
                 self._report(conf.to_container(merged, resolve=False), list_style="[1,2]", under=under)
+                self._takes_keys |= not under
 
         @around(module.DictConfig, "merge_with_dotlist", needed_to=SEE_SETTINGS)
         def _listed(merge: Hook, config: Any, words: list[str]) -> None:
@@ -141,6 +149,17 @@ class _Records:
 
         for name in ("merge", "unsafe_merge"):  # Since version 2.4, these do not call merge_with.
             around(conf, name, needed_to=SEE_SETTINGS)(combined)
+
+    def watch_hf_parser(self, module: ModuleType) -> None:
+        """LLaMA-Factory gives it a config with `key=value` overrides, which may also set what the config leaves out."""
+
+        @around(module.HfArgumentParser, "parse_dict")
+        def _(parse: Hook, parser: Any, args: dict[str, Any], *more: Any, **options: Any) -> Any:
+            records = parse(parser, args, *more, **options)
+            defaults = [(key, each) for record in records for key, each in vars(record).items() if key not in args]
+            found = (setting for key, each in defaults if self._takes_keys for setting in setting_for([key], each))
+            add_settings(self._reporter, (each for each in found if each.states or each.is_like(names.WORKERS)))
+            return records
 
     def watch_yacs(self, module: ModuleType) -> None:
         @around(module.CfgNode, "merge_from_list", needed_to=SEE_SETTINGS)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from autobs.core.protocol import Phase
 from autobs.probe.network import connections, gate
-from autobs.probe.phases import climb, epochs, first_steps, later_work, objective
+from autobs.probe.phases import climb, epochs, first_steps, later_work, objective, timing
 from autobs.probe.phases.controls import Controls
 
 PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
@@ -16,10 +16,11 @@ PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
     Phase.WORST_BATCH: first_steps.worst_batch,
     Phase.OBJECTIVE: objective.read,
     Phase.CLIMB: climb.climb,
-    Phase.TIMING: first_steps.timing,
     Phase.WATCH: first_steps.watch,
     Phase.SHAPES: first_steps.shapes,
     Phase.FIXED_PERIODS: later_work.fixed_periods,
+    Phase.PREFETCHED: timing.use_up_prefetched,
+    Phase.TIMING: timing.time_steps,
     Phase.THRESHOLDS: later_work.thresholds,
     Phase.PERIODIC_WORK: later_work.periodic_work,
     Phase.EPOCH_ENDS: epochs.end,
@@ -31,7 +32,11 @@ PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
 def run(trial: Controls) -> Iterator[None]:
     """Starts after the first step, and returns when the trial has passed."""
     for name, length in trial.config.phases.items():
-        if trial.report.settled and trial.report.is_inference and name not in (Phase.CLIMB, Phase.TIMING):
+        if (
+            trial.report.settled
+            and trial.report.is_inference
+            and name not in (Phase.CLIMB, Phase.PREFETCHED, Phase.TIMING)
+        ):
             continue
         if trial.report.settled and not _may_go_on(trial):
             return

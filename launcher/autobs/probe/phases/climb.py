@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from autobs.core import speed
-from autobs.core.protocol import Usage
 from autobs.core.search import Result, steepest_slope
 from autobs.core.sizes import LARGEST_OF_UNKNOWN_LENGTH
 from autobs.probe.data.loader_state import LoaderState
@@ -92,7 +91,7 @@ class _Climb:
             has_more_to_show = len(rungs) < 3 or max(speeds[-2:]) > max(speeds[:-2]) * (1 + speed.PLATEAU)
         else:
             has_more_to_show = len(rungs) < 2 or not self._fits(largest)
-        if not any_rank(has_more_to_show) or any_rank(self._steps_left() <= 2 * (self._lag + 2) + _MOST_LAG):
+        if not any_rank(has_more_to_show) or any_rank(self._trial.steps_left <= 2 * (self._lag + 2) + _MOST_LAG):
             return None
         for growth in _TIMED_GROWTHS if self._config.is_timed else _GROWTHS:
             size = min(math.ceil(rungs[-1].size * growth), largest)
@@ -121,7 +120,7 @@ class _Climb:
         sizes = [rung.size for rung in self._rungs if not trial.any_rank(not rung.fits)]
         timed_steps = math.ceil(_STEPS_IN_A_TURN / self._accum)
         for round_ in range(_MOST_ROUNDS):
-            has_steps = self._steps_left() > len(sizes) * (self._lag + 1 + timed_steps) + self._lag + 2
+            has_steps = self._trial.steps_left > len(sizes) * (self._lag + 1 + timed_steps) + self._lag + 2
             if trial.any_rank(not has_steps or (round_ >= _LEAST_ROUNDS and time.monotonic() > deadline)):
                 return
             for size in sizes:
@@ -155,13 +154,6 @@ class _Climb:
 
         self._update(feeding=size)
         self._trial.loaders.replacement, self._trial.loaders.growth = batch_for, size / self._rungs[0].size
-
-    def _steps_left(self) -> float:
-        """Until the epoch ends, or a loop that counts the steps does."""
-        main, loops = self._main, (use for use in self._trial.watcher.uses if use.usage in (Usage.LOOP, Usage.STOP))
-        running = [use.sightings for use in loops if use.sightings[0].counter < use.sightings[-1].counter]
-        left = [seen[-1].number - seen[-1].counter for seen in running if seen[0].epoch == seen[-1].epoch]
-        return min([(main.length - main.drawn) / self._accum if main.length else math.inf, *left])
 
     def _update(self, **values: Any) -> None:
         self._trial.reporter.update(climb=replace(self._trial.report.climb, **values))

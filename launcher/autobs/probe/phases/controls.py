@@ -1,10 +1,11 @@
 """All that a phase may look at or steer."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autobs.core.protocol import Phase, Report, TrialConfig
+from autobs.core.protocol import Phase, Report, TrialConfig, Usage
 from autobs.probe.data.loaders import Loaders
 from autobs.probe.memory.meter import Meter
 from autobs.probe.phases.any_rank import AnyRank
@@ -47,3 +48,11 @@ class Controls:
     @property
     def accumulation(self) -> int:
         return max(step.batches for step in self.report.steps[-2:])
+
+    @property
+    def steps_left(self) -> float:
+        """Until the epoch ends, or a loop that counts the steps does."""
+        main, loops = self.loaders.main, (use for use in self.watcher.uses if use.usage in (Usage.LOOP, Usage.STOP))
+        running = [use.sightings for use in loops if use.sightings[0].counter < use.sightings[-1].counter]
+        left = [seen[-1].number - seen[-1].counter for seen in running if seen[0].epoch == seen[-1].epoch]
+        return min([(main.length - main.drawn) / self.accumulation if main and main.length else math.inf, *left])

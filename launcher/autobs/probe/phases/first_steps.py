@@ -28,13 +28,6 @@ def worst_batch(trial: Controls, length: int) -> Iterator[None]:
     trial.reporter.update(settled=True)
 
 
-def timing(trial: Controls, length: int) -> Iterator[None]:
-    trial.loaders.wants_worst, trial.is_timing = False, True
-    for _ in range(length):
-        yield
-    trial.loaders.wants_worst, trial.is_timing = True, False
-
-
 def watch(trial: Controls, length: int) -> Iterator[None]:
     def goes_on() -> bool:
         steps = [step for step in trial.report.steps if step.phase not in (Phase.OBJECTIVE, Phase.CLIMB)]

@@ -12,6 +12,7 @@ from typing import Any
 
 from autobs.core import noise
 from autobs.core.protocol import Objective, Reading
+from autobs.probe import seeds
 from autobs.probe.data.loader_state import LoaderState
 from autobs.probe.phases.controls import Controls
 
@@ -21,7 +22,9 @@ _LEAST_STEPS = 3
 def read(trial: Controls, length: int) -> Iterator[None]:
     """It ends early once the loss is steady."""
     repeated, readings = _feed(trial), list[Reading]()
+    seeds.sow("objective")  # Two trials of one size then draw the same noise.
     yield  # The script may have fetched a batch ahead.
+    trial.gradients.clear()
     trial.gradients.is_reading, batches = True, 0
     for taken in range(1, length + 1):
         yield
@@ -47,6 +50,7 @@ def _feed(trial: Controls) -> int:
     indices = random.Random(0).sample(range(loader.dataset_size), count)
     if trial.report.other_loaders or main.batch_at(indices[:1]) is None:
         return 0
+    trial.reporter.update(has_own_randomness=main.has_own_randomness(indices[:2]))
     endless = itertools.cycle(indices)
 
     def batch_for(state: LoaderState) -> Any | None:

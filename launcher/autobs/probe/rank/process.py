@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from autobs.core.oom import is_out_of_memory
 from autobs.core.protocol import STACK_SIGNAL, Program, Request, output_file, stack_file
-from autobs.probe import parsers
+from autobs.probe import parsers, seeds
 from autobs.probe.inputs import Inputs
 from autobs.probe.memory.host_meter import HostMeter
 from autobs.probe.patching import when_imported
-from autobs.probe.rank import children, numa, run_script, seeds, torch_rendezvous
+from autobs.probe.rank import children, numa, run_script, torch_rendezvous
 from autobs.probe.reporter import Reporter
 from autobs.probe.tracebacks import failure_of
 from autobs.probe.watching.watcher import Watcher

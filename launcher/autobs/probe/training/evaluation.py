@@ -19,6 +19,7 @@ class Evaluation:
         self._kinds: set[object] = set()
         self._drawn_from: LoaderState | None = None
         self._calls = self._inputs = self._allocated = 0  # For the current batch.
+        self.has_run = False  # Since the last step.
 
     @property
     def kinds(self) -> int:
@@ -50,6 +51,7 @@ class Evaluation:
             self._saw(state)
 
     def _saw(self, state: LoaderState | None) -> None:
+        self.has_run = True
         self._reporter.update(evaluated=True)
         if self._reporter.report.steps:
             self._kinds.add(state and (type(state.loader.dataset), length_of(state.loader.dataset)))

@@ -60,9 +60,14 @@ class Hooks:
         original = module_class.__call__
 
         def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_outermost_model(module, __call__):
+            if torch.compiler.is_compiling():
+                return original(module, *args, **kwargs)
+            if self._in_backward:
+                self._training.recomputations.ran_in_backward()
+            if not self._is_outermost_model(module, __call__):
                 return original(module, *args, **kwargs)
             if torch.is_grad_enabled():
+                self._training.recomputations.forward(module)
                 self._passes.forward(module)
             if not self._is_capturing():
                 self._training.forward(module, (args, kwargs))
@@ -97,7 +102,7 @@ class Hooks:
                 self._training.gradients.backward((args[0] if args else kwargs["tensors"]) if counts else ())
             self._in_backward += 1
             try:
-                with self._seeing_errors():
+                with self._seeing_errors(), self._training.recomputations.backward():
                     result = differentiate(*args, **kwargs)
             finally:
                 self._in_backward -= 1

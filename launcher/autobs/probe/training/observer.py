@@ -23,6 +23,7 @@ from autobs.probe.training.checkpoints import Checkpoints
 from autobs.probe.training.evaluation import Evaluation
 from autobs.probe.training.recorder import Recorder
 from autobs.probe.watching.gradients import Gradients
+from autobs.probe.watching.recomputation import Recomputations
 from autobs.probe.watching.watcher import Watcher
 
 _MOST_SKIPPED_STEPS = 100
@@ -47,6 +48,7 @@ class TrainingObserver:
             reporter, request.shared_folder, self._batch_wanted, self._batch_drawn, self._evaluation.batch_wanted
         )
         self.gradients = Gradients(holds_weights=Phase.OBJECTIVE in request.config.phases)
+        self.recomputations = Recomputations(reporter)
         self._trial = Controls(
             request.config,
             reporter,
@@ -216,7 +218,7 @@ class TrainingObserver:
 
     def _step(self) -> None:
         self._start_learning()
-        self._recorder.stepped(self._backwards, self._takeovers, self._evaluation.kinds)
+        self._recorder.stepped(self._backwards, self._takeovers, self._evaluation)
         self._backwards, self._has_gradients, self._has_inferred = 0, False, False
         if next(self._phases, "over"):
             self._any_rank.leave()

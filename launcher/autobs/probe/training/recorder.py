@@ -8,11 +8,20 @@ from autobs.core.protocol import Phase, Step
 from autobs.probe.data import shapes
 from autobs.probe.phases.controls import Controls
 from autobs.probe.source import literals
+from autobs.probe.training.evaluation import Evaluation
 from autobs.probe.training.param_groups import ParamGroups
 from autobs.probe.watching.schedulers import Schedulers
 
 # These may take hundreds of steps, and say nothing new about the schedule.
-_LONG_PHASES = (Phase.CLIMB, Phase.SHAPES, Phase.FIXED_PERIODS, Phase.EPOCH_COUNT, Phase.LATER_EPOCHS)
+_LONG_PHASES = (
+    Phase.CLIMB,
+    Phase.SHAPES,
+    Phase.FIXED_PERIODS,
+    Phase.PREFETCHED,
+    Phase.TIMING,
+    Phase.EPOCH_COUNT,
+    Phase.LATER_EPOCHS,
+)
 _STEPS_FOR_A_SCHEDULER = 3
 
 
@@ -46,7 +55,7 @@ class Recorder:
         trial.meter.gpus.stepped()
         return step
 
-    def stepped(self, backwards: int, optimizer: int, evaluations: int) -> None:
+    def stepped(self, backwards: int, optimizer: int, evaluation: Evaluation) -> None:
         trial, is_brief = self._trial, self._trial.phase not in _LONG_PHASES
         trial.meter.gpus.synchronize()
         seconds = 0.0 if self._began is None else time.perf_counter() - self._began
@@ -70,10 +79,11 @@ class Recorder:
                 peak_bytes=0 if trial.phase is Phase.CLIMB else trial.meter.peak(with_workers=not trial.is_timing),
                 inputs=self._inputs,
                 allocated_bytes=self._allocated,
-                evaluations=evaluations,
+                evaluations=evaluation.kinds,
+                has_evaluated=evaluation.has_run,
             )
         )
-        self._inputs, self._allocated, self._allocated_before = 0, 0, None
+        self._inputs, self._allocated, self._allocated_before, evaluation.has_run = 0, 0, None, False
 
     def start_clock(self) -> None:
         self._began = time.perf_counter()

@@ -30,6 +30,7 @@ class Gradients:
 
     def clear(self) -> None:
         self._loss, self._sums, self._folded = 0.0, [0.0] * _SUMS, 0
+        self._untouched = 0
 
     def backward(self, tensors: Any) -> None:
         if self.is_reading:
@@ -41,6 +42,7 @@ class Gradients:
         if not self.weights:
             ends = _plain([*weights[:2], *weights[-2:]])
             self.weights = " ".join(f"{each.reshape(-1)[:_SUMS].float().abs().sum().item():.4g}" for each in ends)
+        self._untouched += sum(each.requires_grad and each.grad is None for each in weights)
         scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer undoes the loss scale by itself.
         for gradient in _plain([each.grad for each in weights]):
             if self.is_reading:
@@ -49,7 +51,8 @@ class Gradients:
 
     def take(self, batches: int) -> Reading | None:
         """That of the step which has just ended, unless it overflowed."""
-        reading = Reading(batches, self._loss / self.loss_scale, tuple(float(f"{each:.4g}") for each in self._sums))
+        gradient = tuple(float(f"{each:.4g}") for each in self._sums)
+        reading = Reading(batches, self._loss / self.loss_scale, gradient, self._untouched)
         is_whole = self._folded and all(map(math.isfinite, (reading.loss, *reading.gradient)))
         self.clear()
         return reading if is_whole else None

@@ -1,0 +1,1 @@
+"""The settings that change only the speed and the memory: activation checkpointing and the loader's workers."""

@@ -1,0 +1,63 @@
+"""How many workers the training loader should have, which setting sets them, and whether its samples stay the same."""
+
+import math
+
+from autobs.core import names
+from autobs.core.protocol import Resource
+from autobs.planning.candidate import Edit, Role
+from autobs.planning.script.facts import Script
+from autobs.planning.trials.trial import Trial
+
+_WORTHWHILE_SHARE = 0.15  # Of a step.
+_LEAST_WAIT_SECONDS = 0.003  # For a batch. Passing one between processes takes about a third of that.
+
+
+def count(trial: Trial) -> int:
+    return trial.report.loader.workers if trial.report.loader else 0
+
+
+def waiting_share(trial: Trial) -> float:
+    """The share of its time in which the loop waited for data, or 0 if workers could not gain much."""
+    steps = trial.timed_steps
+    waited, share = sum(step.waited for step in steps), 0.0
+    if steps and waited > _LEAST_WAIT_SECONDS * sum(step.batches for step in steps):
+        share = waited / sum(step.seconds for step in steps)
+    return min(share, 0.99) if share > _WORTHWHILE_SHARE else 0.0
+
+
+def enough(script: Script, trial: Trial) -> int:
+    """The fewest that would end the wait, within the CPUs that the ranks leave."""
+    share, workers = waiting_share(trial), count(trial)
+    needed = math.ceil((workers or share) / (1 - share) - 0.1)
+    return max(min(needed, script.evidence.task.cpus // script.evidence.world_size - 1), workers)
+
+
+def exhaust_the_host(trial: Trial) -> bool:
+    memory, lacked = trial.report.memory, trial.failure.resource
+    if not (trial.maybe_too_large and count(trial) and memory):
+        return False
+    would_fit = memory.peak_bytes - trial.report.worker_bytes < memory.budget_bytes < memory.peak_bytes
+    return lacked is not Resource.MEMORY or (memory.device == "CPU" and would_fit)
+
+
+def edits(script: Script, own: int, wanted: int) -> list[Edit]:
+    """One for each setting that may hold the `own` number. Some take the total over ranks."""
+    named = [each for each in script.evidence.settings if each.is_like(names.WORKERS) and type(each.value) is int]
+    named.sort(key=lambda each: (each.is_like(names.EVALUATION), not each.is_like("load|data")))
+    factors = dict.fromkeys((1, script.evidence.trial_ranks))
+    return [
+        Edit(Role.WORKERS, each, wanted * factor) for each in named for factor in factors if each.value == own * factor
+    ][:2]
+
+
+def obstacle(trial: Trial) -> str:
+    """Why other workers might give other samples, as far as a trial with the script's own shows."""
+    if trial.report.loader and trial.report.loader.is_a_stream:
+        return "each worker may repeat or reorder its stream"
+    return "each worker would repeat the dataset's own random numbers" * trial.report.has_own_randomness
+
+
+def harm(own: Trial, other: Trial) -> str:
+    pairs = list(zip(own.report.batch_keys, other.report.batch_keys, strict=False))
+    is_same = pairs and all(one == two for one, two in pairs)
+    return obstacle(other) or "its batches were not the same with other workers" * (not is_same)

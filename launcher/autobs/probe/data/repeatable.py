@@ -1,0 +1,52 @@
+"""Makes the random draws for a loader's first batches depend on their indices alone.
+
+Two trials must then have the same batches, in whichever process they are made.
+"""
+
+import contextlib
+import random
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+from autobs.probe.patching import Hook, around
+
+BATCHES = 8
+
+
+class Repeatable:
+    """Workers that are forked inherit it. With others, random batches differ between trials, which proves nothing."""
+
+    def __init__(self) -> None:
+        self.seed = 0  # That of the rank, since a worker has another.
+
+        @around(_MapDatasetFetcher, "fetch", in_children=True)
+        def _(fetch: Hook, fetcher: Any, indices: Any) -> Any:
+            fetcher.autobs_batches = getattr(fetcher, "autobs_batches", 0) + 1
+            if fetcher.autobs_batches > BATCHES:
+                return fetch(fetcher, indices)
+            with seeded(zlib.crc32(ascii((self.seed, indices)).encode())):
+                return fetch(fetcher, indices)
+
+
+def exempt(fetcher: Any) -> Any:
+    """For a batch of our own, whose draws have to be new each time."""
+    fetcher.autobs_batches = BATCHES
+    return fetcher
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    generators: list[Any] = [random, *filter(None, [sys.modules.get("numpy.random")])]
+    with contextlib.ExitStack() as stack:
+        for each in generators:
+            get, restore = (each.getstate, each.setstate) if each is random else (each.get_state, each.set_state)
+            stack.callback(restore, get())
+            each.seed(seed)
+        stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,51 @@
+"""Sees whether the backward pass runs modules again, as under activation checkpointing, and what else that does."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch.utils.checkpoint
+
+from autobs.probe.patching import Hook, around
+from autobs.probe.reporter import Reporter
+
+_WATCHED_STEPS = 3
+
+
+class Recomputations:
+    """It looks only at the first steps, so that it slows no timed one."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_run = False
+
+        @around(torch.utils.checkpoint, "check_backward_validity")
+        def _(check: Hook, inputs: Any) -> None:
+            if self._modules and not any(getattr(each, "requires_grad", False) for each in inputs):
+                self._note(has_frozen_inputs=True)
+            check(inputs)
+
+    def forward(self, module: Any) -> None:
+        self._modules[id(module)] = module
+
+    def ran_in_backward(self) -> None:
+        self._has_run = True
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        is_watching = len(self._reporter.report.steps) < _WATCHED_STEPS
+        before = self._versions() if is_watching else []
+        yield
+        if is_watching and self._has_run:
+            self._note(is_on=True, **({"changes_buffers": True} if self._versions() != before else {}))
+
+    def _versions(self) -> list[int]:
+        """torch counts the changes of each tensor, also where its values cannot be read."""
+        buffers = (each for module in list(self._modules.values()) for each in module.buffers())
+        return [each._version for each in buffers if not each.is_inference()]
+
+    def _note(self, **seen: bool) -> None:
+        self._reporter.update(recomputation=replace(self._reporter.report.recomputation, **seen))

@@ -1,0 +1,234 @@
+"""Activation checkpointing and loader workers, on real scripts."""
+
+import json
+import re
+import textwrap
+
+import pytest
+
+from autobs.core.arguments import Setting, as_switch, rewrite
+from support import script_args
+
+slow = pytest.mark.slow
+LIMIT = ("--memory-limit", "2GiB")
+SCRIPT = """
+import argparse, json, os, random, sys, time, torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, IterableDataset
+
+torch.multiprocessing.set_start_method("fork", force=True)
+parser = argparse.ArgumentParser()
+parser.add_argument("--batch-size", type=int, default=8)
+parser.add_argument("--workers", type=int, default=0)
+parser.add_argument("--room", type=int, default=10**6, help="the samples that fit without checkpointing")
+parser.add_argument("--grad-checkpointing", action="store_true")
+parser.add_argument("--config")
+{options}
+args = parser.parse_args()
+torch.manual_seed(0)
+rows = torch.randn(256, 4)
+is_on, reentrant, data = args.grad_checkpointing, False, rows
+first, block, head = nn.Linear(4, 8), nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3)), nn.Linear(8, 1)
+{setup}
+model = nn.ModuleList([first, block, head])
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for x in DataLoader(data, args.batch_size, shuffle=not isinstance(data, IterableDataset), num_workers=args.workers):
+    if len(x) > args.room and not is_on:
+        raise torch.OutOfMemoryError("out of memory")
+    {step}
+    x = first(x)
+    head(checkpoint(block, x, use_reentrant=reentrant) if is_on else block(x)).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+print("RESULT", json.dumps(dict(rank=0, weights=head.weight.tolist())))
+"""
+ON = "--grad-checkpointing"
+OFF_TO_ON = {"role": "activation_checkpointing", "setting": ON, "default": False, "value": True}
+
+
+def write(project, options="", setup="", step="pass"):
+    project.write("train.py", SCRIPT.format(options=options, setup=textwrap.dedent(setup), step=step))
+
+
+def plan_of(project, *args, ours=(), **slots):
+    write(project, **slots)
+    return project.plan("train.py", *LIMIT, *ours, "--", *args)
+
+
+def test_needless_checkpointing_goes_off_and_the_weights_stay(plain):
+    write(plain)
+    tuned, own = (plain.launch("train.py", *LIMIT, *ours, "--", ON) for ours in (["--plan=p.json"], ["--no-switches"]))
+    assert re.search(rf"checkpointing: +{ON} on -> off \(a step is", tuned.err) and ON not in tuned.command
+    assert tuned.runs == own.runs and ON in own.command
+    assert (tuned.err.count("autobs: trial"), own.err.count("autobs: trial")) == (2, 1)
+    stored = plain.plan("train.py", *LIMIT, "--plan=p.json", "--", ON)
+    assert stored["switches"] == [OFF_TO_ON | {"default": True, "value": False}] and ON not in stored["command"]
+    assert "--no-switches" in plain.error("train.py", "--plan=p.json", "--no-switches", "--", ON, status=2)
+
+
+@slow
+def test_the_cache_keeps_a_switch(plain):
+    first, second = (plan_of(plain, ON) for _ in range(2))
+    assert first["switches"] == second["switches"] != [] and len(second["trials"]) == 1
+
+
+@slow
+def test_checkpointing_that_is_needed_stays(plain):
+    plan = plan_of(plain, ON, "--room", 4)
+    assert (plan["batch_size"], plan["switches"], plan["warnings"]) == (8, [], [])
+
+
+@pytest.mark.parametrize("room", [0, pytest.param(4, marks=slow)])
+def test_it_goes_on_if_the_global_batch_does_not_fit_without(plain, room):
+    plan = plan_of(plain, "--room", room)
+    assert (plan["batch_size"], plan["switches"], plan["warnings"]) == (8, [OFF_TO_ON], [])
+    assert ON in script_args(plan)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("reentrant = True; first.requires_grad_(False)", "without a gradient"),
+        ("block.append(nn.BatchNorm1d(8)); block.insert(0, nn.Flatten(0, 1)); block.insert(0, Twice())", "twice"),
+    ],
+    ids=["frozen inputs", "BatchNorm"],
+)
+def test_checkpointing_that_changes_training_is_left_as_it_is(plain, setup, cause):
+    setup = f"class Twice(nn.Module):\n    def forward(self, x): return torch.stack([x, -x])\n{setup}"
+    plan = plan_of(plain, ON, setup=setup)
+    assert plan["switches"] == [] and any(cause in note for note in plan["notes"])
+    assert re.search(f"{ON} would save memory, but .*{cause}", plain.error("train.py", *LIMIT, "--", "--room", 0))
+
+
+@slow
+def test_checkpointing_that_draws_other_dropout_is_left_as_it_is(plain):
+    plan = plan_of(
+        plain, ON, setup="import functools; checkpoint = functools.partial(checkpoint, preserve_rng_state=False)"
+    )
+    assert plan["switches"] == [] and any("changes the gradient" in note for note in plan["notes"])
+
+
+@slow
+def test_a_flag_that_is_never_read_stays(plain):
+    assert plan_of(plain, ON, setup="is_on = True")["switches"] == []
+    assert plan_of(plain, "--room", 4, setup="is_on = False")["switches"] == []
+
+
+@slow
+@pytest.mark.parametrize(
+    ("option", "is_on", "typed"),
+    [
+        ("'--act-ckpt', dest='x', default=True, action=argparse.BooleanOptionalAction", "args.x", "--no-act-ckpt"),
+        ("'--disable-recompute', dest='x', action='store_true'", "not args.x", "--disable-recompute"),
+        ("'--remat', dest='x', default='selective', choices=['none', 'selective']", "args.x != 'none'", "--remat=none"),
+    ],
+)
+def test_the_ways_to_type_it(plain, option, is_on, typed):
+    plan = plan_of(plain, options=f"parser.add_argument({option})", setup=f"is_on = {is_on}")
+    assert script_args(plan) == [typed]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "text", "load"),
+    [
+        ("run.yaml", "model:\n  gradient_checkpointing: true  # Why not.\n", "yaml.safe_load"),
+        ("run.json", '{"model": {"gradient_checkpointing": true}}', "json.loads"),
+        ("run.toml", "[model]\ngradient_checkpointing = true\n", "tomllib.loads"),
+    ],
+    ids=["yaml", "json", "toml"],
+)
+def test_a_key_in_a_config_file(plain, name, text, load):
+    plain.write(name, text)
+    setup = f"import tomllib, yaml; is_on = {load}(open(args.config).read())['model']['gradient_checkpointing']"
+    plan = plan_of(plain, "--config", name, setup=setup)
+    assert [(each["setting"], each["value"]) for each in plan["switches"]] == [("model.gradient_checkpointing", False)]
+    assert "false" in (plain.root / script_args(plan)[1]).read_text() and (plain.root / name).read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("switch", "args", "after"),
+    [
+        (as_switch(["--grad_ckpt"], True), "--grad_ckpt --lr 1", "--lr 1 --grad_ckpt=False"),
+        (as_switch(["--grad_ckpt"], True), "--grad_ckpt true x", "--grad_ckpt False x"),
+        (as_switch(["model.remat"], "true"), "+model.remat=true a=1", "+model.remat=false a=1"),
+        (as_switch(["act_checkpoint.mode"], "selective"), "", "act_checkpoint.mode=none"),
+        (Setting("--remat", 1, ("-r", "--no-remat"), states=("--no-remat", "--remat")), "-r 1", "1 --no-remat"),
+    ],
+)
+def test_a_switch_is_rewritten_as_it_was_typed(switch, args, after):
+    assert rewrite(args.split(), switch, 0) == tuple(after.split())
+
+
+@pytest.mark.parametrize("name", ["--save-checkpoint", "--checkpoint", "--resume-from-checkpoint", "--gc-reentrant"])
+def test_a_name_that_speaks_of_saving_is_no_switch(name):
+    assert as_switch([name], True) is None
+
+
+SLOW = """
+    class Slow(torch.utils.data.{kind}):
+        own = random.Random(0)
+        def __len__(self): return 800
+        def __iter__(self): return map(self.__getitem__, range(800))
+        def __getitem__(self, index):
+            time.sleep(0.004)
+            return {sample}
+    data = Slow()
+"""
+
+
+def slow_loading(sample="rows[index % 256] + torch.randn(4)", kind="Dataset"):
+    return {"setup": SLOW.format(sample=sample, kind=kind), "step": "time.sleep(0.03)"}
+
+
+def test_workers_are_raised_if_the_loop_waits(plain):
+    plan = plan_of(plain, **slow_loading())
+    ((role, setting, default, value),) = (each.values() for each in plan["switches"])
+    assert (role, setting, default) == ("loader_workers", "--workers", 0) and value >= 1
+    assert script_args(plan) == [f"--workers={value}"] and len(plan["trials"]) == 2
+
+
+@slow
+@pytest.mark.parametrize(
+    ("slots", "cause"),
+    [
+        (slow_loading(kind="IterableDataset"), "repeat or reorder its stream"),
+        (slow_loading("rows[0] + self.own.random()"), "own random numbers"),
+        (slow_loading("rows[index % 256] + bool(torch.utils.data.get_worker_info())"), "were not the same"),
+        (slow_loading("rows[1 // (not torch.utils.data.get_worker_info())]"), "ZeroDivisionError"),
+    ],
+    ids=["a stream", "its own generator", "other samples", "no use in a worker"],
+)
+def test_workers_that_would_change_the_samples_stay(plain, slots, cause):
+    plan = plan_of(plain, **slots)
+    assert plan["switches"] == [] and not plan["warnings"]
+    assert any(re.search(rf"waits for data \d+% of its time; .*{cause}", note) for note in plan["notes"])
+
+
+@slow
+def test_a_loop_that_waits_with_no_setting_or_no_cpu_gets_a_note_and_no_further_trial(plain):
+    write(plain, **slow_loading())
+    one_cpu = json.loads(
+        plain.launch("train.py", *LIMIT, "--json", env={"SLURM_JOB_ID": "1", "SLURM_CPUS_ON_NODE": "1"}).out
+    )
+    assert len(one_cpu["trials"]) == 1 and any("give the job more CPUs" in note for note in one_cpu["notes"])
+    path = plain.root / "train.py"
+    path.write_text(re.sub(r'.*"--workers".*', "", path.read_text()).replace("args.workers", "0"))
+    plan = plain.plan("train.py", *LIMIT)
+    assert len(plan["trials"]) == 1 and any("give the DataLoader num_workers=" in note for note in plan["notes"])
+
+
+@slow
+def test_workers_that_run_the_host_out_of_memory_are_lowered(plain):
+    setup = """
+        class Hungry(torch.utils.data.Dataset):
+            def __len__(self): return 256
+            def __getitem__(self, index):
+                if torch.utils.data.get_worker_info() and not hasattr(self, "held"): self.held = torch.ones(60_000_000)
+                return rows[index]
+        data = Hungry()
+    """
+    write(plain, setup=setup)
+    plan = plain.plan("train.py", "--memory-limit", "1250MiB", "--", "--workers", 4)
+    assert (plan["batch_size"], script_args(plan)) == (8, ["--workers", "2"])
