@@ -6,12 +6,14 @@ script, and the goal says which candidate to try next or that it is done.
 
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from autobs.core.errors import LaunchError
+from autobs.core.units import format_seconds
 from autobs.launch import constants, supervisor
 from autobs.launch.configs import old_trees
 from autobs.launch.job import Invocation, Job, environment_for, find_job
@@ -190,6 +192,13 @@ def _before_the_run(agreement: Agreement, progress: Progress) -> None:
     job = agreement.job
     if agreement.nodes.is_leader:
         store.save_launch(job, agreement.plan, progress)
+        seconds = agreement.plan.forecast.seconds if agreement.plan.forecast and not job.earlier else None
+        if seconds and (left := job.cluster.seconds_left) is not None and left < seconds[0]:
+            progress.warning(
+                f"the job ends in {format_seconds(left)}, and the run needs at least {format_seconds(seconds[0])}, so "
+                f"it will get about {left / math.sqrt(math.prod(seconds)):.0%} of the way; ask for more --time, or "
+                "make sure that the script resumes from its checkpoints"
+            )
     if job.backend.is_command and job.cluster.sends_warnings:
         signals.restore_warnings()
 

@@ -27,7 +27,7 @@ parser.add_argument("--config")
 {options}
 args = parser.parse_args()
 torch.manual_seed(0)
-rows = torch.randn(256, 4)
+rows = torch.randn(1024, 4)
 is_on, reentrant, data = args.grad_checkpointing, False, rows
 first, block, head = nn.Linear(4, 8), nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3)), nn.Linear(8, 1)
 {setup}

@@ -100,13 +100,21 @@ class Console(Progress):
         if self._terminal and self._trials:
             self._line()
         unchanged = summary.unchanged(plan)
-        for label, value in [("no change", unchanged)] if unchanged else summary.rows(plan):
+        rows = summary.rows(plan)
+        for label, value in (
+            [("no change", unchanged), *(row for row in rows if row[0] == "time")] if unchanged else rows
+        ):
             self._labelled(label, "bold", value, indent=16)
         for note in plan.notes:
             self.note(note)
         for warning in plan.warnings:
             self.warning(warning)
         self._line(("command:        ", "bold"), (summary.command(plan), ""))
+
+    def to_paste(self, heading: str, lines: Sequence[str]) -> None:
+        self.note(heading)
+        for line in lines:
+            self._line((line, ""), prefix=False)
 
     def error(self, error: LaunchError) -> None:
         if error.output:

@@ -44,6 +44,7 @@ def _run(words: list[str]) -> None:
     if find_cluster().sends_warnings:
         signals.ignore_warnings()
     from autobs import api
+    from autobs.cli import sbatch
     from autobs.cli.frontend import agree_on_plan
     from autobs.launch.plans import plan_file
 
@@ -51,5 +52,8 @@ def _run(words: list[str]) -> None:
     options = agreement.job.options
     if options.json and agreement.nodes.is_leader:
         streams.write_result(plan_file.dump(agreement.plan))
+    if options.dry_run and not options.json and (lines := sbatch.lines(agreement.plan, agreement.job)):
+        alone = "; on more nodes, their links add to the time" * (agreement.job.machines == 1)
+        console.to_paste(f"to ask SLURM for this run{alone}:", lines)
     if not (options.json or options.dry_run):
         api.launch(agreement, console)

@@ -42,8 +42,9 @@ def rows(plan: Plan) -> list[tuple[str, str]]:
         "schedule": ", ".join(_edit(edit, plan) for edit in plan.candidate.schedule_changes),
         **{_SWITCHES[each["role"]]: _switch(each, plan) for each in plan.switches},
         "memory": _memory_used(plan),
+        "time": plan.private.time,
     }
-    shown = ("batch size", *_SWITCHES.values(), "memory") if plan.is_inference else table
+    shown = ("batch size", *_SWITCHES.values(), "memory", "time") if plan.is_inference else table
     return [(label, table[label]) for label in shown if table.get(label)]
 
 

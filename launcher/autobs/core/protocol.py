@@ -258,6 +258,7 @@ class Step:
     optimizer: int = 0  # It rises when another optimizer takes over.
     lrs: tuple[float, ...] = ()  # For each parameter group. It is 0 for one that has not stepped.
     seconds: float = 0.0
+    run_seconds: float = 0.0  # In the real run: with the whole of an evaluation, and without the probe's own work.
     waited: float = 0.0  # The part of them in which the training loader was making a batch.
     has_evaluated: bool = False
     peak_bytes: int = 0  # The most so far.
@@ -350,7 +351,7 @@ class Objective:
 class Recomputation:
     """What the first backward passes showed of activation checkpointing."""
 
-    is_on: bool = False  # A module ran again.
+    is_on: bool = False  # A module ran again, or would have but for its frozen inputs.
     changes_buffers: bool = False  # As BatchNorm does if it runs again.
     has_frozen_inputs: bool = False  # The reentrant kind then gives its block no gradient.
 
@@ -372,6 +373,10 @@ class Report:
     batch_keys: tuple[str, ...] = ()  # A digest of each of the first batches, with their random draws made repeatable.
     has_own_randomness: bool = False  # The dataset draws from a generator of its own, which each worker would copy.
     worker_bytes: int = 0  # The host memory of the loaders' workers and their queues.
+    private_bytes: int = 0  # The peak of the rank's own host memory, without those and without `library_bytes`.
+    library_bytes: int = 0  # The pages of files, which all ranks share.
+    busy_cpus: float = 0.0  # In the timed steps, with its workers.
+    final_seconds: float = 0.0  # What the real run would take from the last step to the script's end.
     lrs_ahead: tuple[float, ...] = field(default=(), repr=False)  # What its scheduler will give at `STEPS_AHEAD`.
     scheduler_place: str = ""
     is_in_later_epochs: bool = False  # It has been led out of the order of its epochs.

@@ -20,9 +20,13 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    if seconds >= 5400:
-        return f"{seconds / 3600:,.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 100 else f"{seconds:.2g} s"
+    """No finer than an estimate deserves."""
+    if seconds < 100:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    if seconds < 3570:
+        return f"{seconds / 60:.2g} min"
+    hours, minutes = divmod(round(seconds / 600) * 10, 60)
+    return f"{hours} h {minutes} min" if minutes and hours < 20 else f"{round(seconds / 3600):,} h"
 
 
 def parse_number(value: object) -> int | float | None:

@@ -47,6 +47,11 @@ class Job(Invocation):
         return self.backend.world_size(self.topology, self.nproc)
 
     @property
+    def machines(self) -> int:
+        """The nodes, also where each has several launchers."""
+        return self.cluster.nodes if self.cluster.tasks > self.cluster.nodes else self.topology.nodes
+
+    @property
     def placement(self) -> str:
         return self.backend.placement(self.topology)
 
@@ -71,6 +76,7 @@ class Job(Invocation):
             files.read_all(self.args).settings,
             functools.partial(copies.lines_to_edit, self.args),
             resources.cpus(self.cluster.cpus) * self.topology.nodes,
+            self.machines,
         )
 
     def edited_args(self, candidate: Candidate | None) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from autobs.core import variables
 from autobs.core.arguments import templates_in
 from autobs.core.protocol import Phase
 from autobs.core.search import WORTHWHILE_GAIN
-from autobs.planning.diagnostics import advice, cost
+from autobs.planning.diagnostics import advice, cost, forecast
 from autobs.planning.plan import Decision, Private, TrialRow, typed_values
 from autobs.planning.reasons import Reason
 from autobs.planning.recheck import findings
@@ -63,7 +63,8 @@ def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
         scales_schedule=task.scales_schedule,
         unconfirmed=cost.unconfirmed(script, chosen),
         lowered_from=(task.earlier.lowered_from or task.earlier.batch_size) if task.earlier else None,
-        private=_private(done),
+        forecast=forecast.of(done),
+        private=replace(_private(done), time=forecast.in_words(done)),
     )
 
 

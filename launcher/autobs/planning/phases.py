@@ -20,9 +20,7 @@ WATCHED_STEPS = 32  # Enough for a short warm-up, an accumulation that rises, an
 _EQUAL_BATCHES, _VARYING_BATCHES = 6, 200  # How many batches of an evaluation a trial runs.
 
 
-def config_for(
-    step: Try, script: Script | None, options: Options, climb: ClimbConfig | None, is_timed: bool
-) -> TrialConfig:
+def config_for(step: Try, script: Script | None, options: Options, climb: ClimbConfig | None) -> TrialConfig:
     """`script` is what the search's earlier trials have shown, and `climb` how far its goal has a use for one."""
     earlier = [trial for _, trial in script.tried] if script else []
     # Until one trial has seen all of the script, each looks around. Later ones only go as far as any found something.
@@ -47,15 +45,15 @@ def config_for(
         # Up to work whose period is a number in the source, if that is at most this.
         Phase.FIXED_PERIODS: 1000,
         # At most this many batches, which the loader's workers had made ahead.
-        Phase.PREFETCHED: 64 * is_timed,
-        # On ordinary batches, for the wait for data and the forecast. Quick steps go on for a second.
-        Phase.TIMING: TIMED_STEPS * is_timed,
+        Phase.PREFETCHED: 64,
+        # On ordinary batches, for the wait for data and the forecast. Quick steps that vary go on for a second.
+        Phase.TIMING: TIMED_STEPS,
         # Past this many thresholds before the run's end, such as that of a warm-up. Each takes 4 steps.
         Phase.THRESHOLDS: 8,
         # With every interval due, so that the evaluation and the checkpoint come.
         Phase.PERIODIC_WORK: 1,
         # This many epochs end early, each on its short last batch, and the next one takes a step.
-        Phase.EPOCH_ENDS: max(2 if explores else 1, last_epoch),
+        Phase.EPOCH_ENDS: max(2, last_epoch),
         # Further epochs end early, up to this many or the end of the run.
         Phase.EPOCH_COUNT: step.counts_epochs,
         # It skips to this many epochs for which the script waits, and to the last. Each takes 2 steps.

@@ -61,12 +61,27 @@ class TrialRow:
 
 
 @dataclass(frozen=True)
+class Forecast:
+    """What the run will take. The memory and the CPUs are those of one node."""
+
+    seconds: tuple[float, ...] | None  # The low and the high end.
+    host_memory_bytes: int
+    cpus: int
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and not (len(self.seconds) == 2 and min(self.seconds) >= 0):
+            raise ValueError(f"forecast.seconds cannot be {self.seconds}")
+
+
+@dataclass(frozen=True)
 class Private:
     """What only the launcher needs of a plan. Each part may be missing, since any release may change them."""
 
     data: dict[str, str] = field(default_factory=dict)  # A stamp of each other file or folder that the script read.
     variables: dict[str, str] = field(default_factory=dict)  # A digest of each that it read, or "" if that was unset.
     gains: dict[str, str] = field(default_factory=dict)  # For the role of each switch, in the summary's words.
+    time: str = ""  # The forecast, in the summary's words.
+    hardware: str = ""  # A digest of what the forecast was made on.
     offer_is_a_warning: bool = False
     offer: str = ""  # What leads up to the user's line with another goal. That line is new at each launch.
     # The rest lets one trial take the place of the next search.
@@ -123,6 +138,7 @@ class Decision:
     is_command: bool = False
     placement: str = ""
     is_inference: bool = False
+    forecast: Forecast | None = None
     private: Private = field(default_factory=Private, repr=False)
 
     def __post_init__(self) -> None:
@@ -216,7 +232,9 @@ class Plan(Decision):
             for edit in self.edits
         ]
         trials, private = [_pick(row, _TRIAL_KEYS) for row in self.trials], json.dumps(dataclasses.asdict(self.private))
-        return _pick(self, _KEYS) | {"edits": edits, "trials": trials, "private": json.loads(private)}
+        forecast = self.forecast and _pick(self.forecast, ("seconds", "host_memory_bytes", "cpus"))
+        parts = {"edits": edits, "trials": trials, "forecast": forecast, "private": json.loads(private)}
+        return _pick(self, _KEYS) | parts
 
 
 def typed_values(args: Sequence[str], edits: Sequence[Edit]) -> dict[str, float]:

@@ -25,6 +25,7 @@ class Task:
     lines_to_edit: Callable[[Sequence[Edit]], Iterable[str]] = lambda edits: ()  # Those that make `edits` in the files.
 
     cpus: int = 1  # Those of all nodes.
+    nodes: int = 1
 
     @property
     def sets_accumulation(self) -> bool:

@@ -60,9 +60,8 @@ class TrialLog:
         what = f"batch size {step.candidate.batch_size}" if step.candidate else "the script as written"
         if step.candidate and step.candidate.tests not in (None, Role.LR):
             what = "testing settings"
-        is_timed = bool(self.goal and self.goal.needs_timing) or bool(self._options.report)
         config = step.config or phases.config_for(
-            step, self.script, self._options, self.goal.climb if self.goal else None, is_timed
+            step, self.script, self._options, self.goal.climb if self.goal else None
         )
         with self.progress.working(f"trial {len(self._trials) + 1}: {what}"):
             config = functools.reduce(lambda so_far, concede: concede(so_far), self._concessions, config)

@@ -88,6 +88,10 @@ class Command:
     def launchers(self, topology: Topology) -> int:
         return topology.nodes
 
+    def start_seconds(self, import_seconds: float) -> float:
+        """Its trials start as the real run does."""
+        return 0
+
     def size_reader(self, size: int) -> tuple[str, str]:
         """A command may run in another environment, which has no autobs to import."""
         return "os", f'int(os.environ.get("{variables.BATCH_SIZE}", {size}))'

@@ -32,7 +32,7 @@ SHORT = {"-m": "--module", "-r": "--redirects", "-t": "--tee"}
 _ADDRESSES = {"--master-addr", "--master-port", "--rdzv-endpoint", "--rdzv-backend", "--standalone"}
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _RUN_ID = str(uuid.uuid4())
-_ASK_SECONDS = 300
+_ASK_SECONDS, _IMPORT_SECONDS = 300, 5
 _ASK = """
 from torch.distributed.run import get_args_parser
 for action in get_args_parser()._actions:
@@ -132,6 +132,10 @@ class Torchrun:
     def launchers(self, topology: Topology) -> int:
         """How many programs of the user's start ranks in a trial."""
         return 0
+
+    def start_seconds(self, import_seconds: float) -> float:
+        """What the real run takes and a forked rank does not: its imports, after torchrun's own import of torch."""
+        return import_seconds + min(import_seconds / 2, _IMPORT_SECONDS)
 
     def size_reader(self, size: int) -> tuple[str, str]:
         """A module, and the call through which a script can take its size from us."""

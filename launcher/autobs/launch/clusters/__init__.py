@@ -50,6 +50,11 @@ class Cluster:
         return False
 
     @property
+    def seconds_left(self) -> float | None:
+        """Until the job's time limit."""
+        return None
+
+    @property
     def job_key(self) -> tuple[str, ...] | None:
         """Names the job, and stays the same when it is requeued."""
         return None

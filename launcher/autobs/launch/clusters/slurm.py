@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import subprocess
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from autobs.core.errors import UsageError
 from autobs.core.units import MIB
 from autobs.launch.clusters import Cluster
 
+_SQUEUE_SECONDS = 2
 _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _FIRST_SPECIAL_STEP = 2**32 - 16  # The batch script and salloc's shell have such ids.
 
@@ -111,6 +113,20 @@ class Slurm(Cluster):
         shares = {"NODE": 1, "CPU": self._number("CPUS_ON_NODE") or 1, "GPU": self._number("GPUS_ON_NODE") or 1}
         amounts = [each * count for unit, count in shares.items() if (each := self._number(f"MEM_PER_{unit}"))]
         return min(amounts) * MIB if amounts else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        """SLURM sets the variable from version 23.02 on. Before that only squeue tells, if it is there and answers."""
+        if (end := self._text("JOB_END_TIME")).isdecimal():
+            return max(int(end) - time.time(), 0)
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            ask = ("squeue", "--noheader", "--format=%L", f"--jobs={self._text('JOB_ID')}")
+            answer = subprocess.check_output(ask, stderr=subprocess.DEVNULL, text=True, timeout=_SQUEUE_SECONDS)
+            if found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", answer.strip()):
+                return sum(
+                    int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True)
+                )
+        return None
 
     @property
     def kills_by_resident_memory(self) -> bool:

@@ -15,6 +15,8 @@ from autobs.core.records import digest
 from autobs.core.units import KIB, MIB
 from autobs.launch.configs import files as configs
 from autobs.launch.job import Job
+from autobs.launch.system import resources
+from autobs.launch.system.gpus import likely_gpus
 from autobs.planning.plan import Decision, Plan
 from autobs.planning.trials.trial import Trial
 
@@ -37,6 +39,7 @@ def added_to(decision: Decision, job: Job, trials: Sequence[Trial]) -> Decision:
         data={path: stamp for path in data_of(trials) if path not in sources and (stamp := _stamp(path))},
         variables={name: _value(name) for name in sorted(filter(variables.may_hold_a_setting, read))},
         conditions=conditions(job),
+        hardware=hardware(job),
     )
     return replace(
         decision, sources=sources, private=private, is_command=job.backend.is_command, placement=job.placement
@@ -54,6 +57,11 @@ def data_of(trials: Sequence[Trial]) -> list[str]:
 def conditions(job: Job) -> str:
     options = replace(job.options, dry_run=False, json=False, explain=False, plan=None, report=None)
     return digest(autobs.__version__, options)
+
+
+def hardware(job: Job) -> str:
+    """All that the speed of a run depends on. A debug queue may give a job fewer CPUs of the same nodes."""
+    return digest(likely_gpus(), resources.processor(), job.machines)
 
 
 def changes(plan: Plan, stored_at: Path, job: Job) -> list[str]:

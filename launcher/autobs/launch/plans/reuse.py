@@ -29,7 +29,12 @@ def check(stored: Stored, run: Run, progress: Progress) -> Decision | Stored | J
     changes = inputs.changes(stored.plan, stored.path, job)
     if stored.place is Place.CACHE:
         return job if changes else _confirmed(stored, run, progress)
-    if changes or stored.plan.script_and_args[1:] != job.script_args(decision.candidate):  # As with other --epochs.
+    is_other_run = changes or stored.plan.script_and_args[1:] != job.script_args(
+        decision.candidate
+    )  # As with --epochs.
+    if is_other_run or stored.place is not Place.FILE or decision.private.hardware != inputs.hardware(job):
+        decision = replace(decision, forecast=None, private=replace(decision.private, time=""))
+    if is_other_run:
         decision = replace(
             decision, total_steps=None, default_total_steps=None, total_samples=None, default_total_samples=None
         )

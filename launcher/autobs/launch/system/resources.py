@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -45,6 +46,12 @@ def cpus(most: int | None = None) -> int:
             quota, period = (int(word) for name in files for word in (_CGROUPS / name).read_text().split())
             found = min(found, max(round(quota / period), 1)) if quota > 0 else found
     return min(found, most or found)
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError):
+        return "".join(re.findall(r"(?m)^(?:model name|CPU part).*", Path("/proc/cpuinfo").read_text())[:1])
+    return os.uname().machine
 
 
 def free_shared_memory() -> int:

@@ -1,5 +1,6 @@
 """The fork server: a process that has imported the script's libraries, so that each trial starts in a moment."""
 
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -26,6 +27,7 @@ class ForkServer:
     def __init__(self, progress: Progress) -> None:
         self.pulse: Callable[[], None] = lambda: None  # It is called during every wait, and may raise.
         self._holds_back = True
+        self.import_seconds = 0.0  # The real run spends them in each rank.
         self.failure: LaunchError | None = None
         self._progress = progress
         self._process: ServerProcess | None = None
@@ -63,7 +65,9 @@ class ForkServer:
         if not self._process:
             self._job, self._process = job, ServerProcess(lambda: self.pulse(), job.options.trial_timeout)
             with self._progress.working("importing the script's libraries"):
+                began = time.monotonic()
                 self._holds_back = self._process.warm_up(program_of(job))
+                self.import_seconds = time.monotonic() - began
         return self._process
 
     def gpus(self, job: Job) -> tuple[Gpu, ...]:

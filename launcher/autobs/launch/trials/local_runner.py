@@ -82,6 +82,7 @@ class LocalRunner:
         blank = Trial(
             candidate,
             Report(closed_configs=closed),
+            start_seconds=job.backend.start_seconds(self.server.import_seconds),
             ranks=topology.nodes * job.nproc,
             notes=self.server.warnings,
             config=config,

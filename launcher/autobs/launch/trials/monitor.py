@@ -54,6 +54,7 @@ class TrialMonitor:
         self._patience = self._give_up_cause = float("inf")
         self._is_patient, self._steps, self._stepped = request.config.is_patient, 0, self._started
         self.created_kept_paths: tuple[str, ...] = ()  # They are complete, and may be moved into place.
+        self._start_seconds: float | None = None
         self._early_note: tuple[str, ...] | None = None
         self._ranks = server.start_trial(request)
 
@@ -141,6 +142,8 @@ class TrialMonitor:
     def _read(self) -> None:
         if self._inbox.read():
             self._progressed = time.monotonic()
+        if self._start_seconds is None and self._has_stepped:
+            self._start_seconds = time.monotonic() - self._started
         if self._early_note is None and any(report.stage is Stage.TRAINING for report in self._reports):
             self._early_note = self._writes.early_note(scratch.sizes_under(str(self._folder)))
 
@@ -250,6 +253,7 @@ class TrialMonitor:
         trial = replace(
             self._trial, report=report, seconds=seconds, notes=notes, ranks=self._inbox.world_size(self._trial.ranks)
         )
+        trial = replace(trial, start_seconds=trial.start_seconds + (self._start_seconds or 0))
         went_well = lead.steps and not lead.failure
         if went_well and not self._logs.keeps_all:
             return trial

@@ -61,7 +61,7 @@ def warnings(done: Done) -> tuple[str, ...]:
 
 
 def notes(done: Done) -> tuple[str, ...]:
-    return tuple(filter(None, (*_notes(done), cost.gain(done), *done.notes, done.limit.remedy)))
+    return tuple(filter(None, (*_notes(done), *done.notes, done.limit.remedy)))
 
 
 def _growth(done: Done) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from autobs.core.scaling import safe_growth
 from autobs.core.search import predict, smallest_failure
-from autobs.core.units import count, format_seconds
+from autobs.core.units import count
 from autobs.planning.candidate import Candidate, Role
 from autobs.planning.knobs.counts import Kind
 from autobs.planning.knobs.evidence import listing
@@ -113,27 +113,6 @@ def _ends_in_warm_up(script: Script, numbers: Candidate, steps: int) -> bool:
     rises = [later - earlier for earlier, later in itertools.pairwise(curve.first)]
     is_straight = bool(rises) and rises[0] > 0 and is_close(rises[0], rises[-1], 0.01)
     return is_straight and curve.first[0] + rises[0] * (steps - 1) < 0.95 * lr
-
-
-def gain(done: Done) -> str | None:
-    """The time of an epoch before and after, from the timed steps. It is only reported."""
-    script, numbers = done.space.script, done.candidate
-    before, after = (_seconds(script, each) for each in (script.as_written, numbers))
-    if not (after and done.space.task.balances) or numbers.batch_size == script.batch.default:
-        return None
-    what = (
-        "an epoch" if script.epoch_samples else "the run" if script.total_steps(numbers) else "1,000 of the old steps"
-    )
-    instead = f" instead of {format_seconds(before)}" if before else "; the default size could not be timed"
-    return f"{what} should take {format_seconds(after)}{instead}"
-
-
-def _seconds(script: Script, numbers: Candidate) -> float | None:
-    """Other jobs can only slow a trial down, so the best counts."""
-    trials = [trial for size, trial in script.tried if size == numbers.batch_size and trial.fits]
-    timings = [trial.step_seconds for trial in trials if trial.step_seconds]
-    steps = script.steps_per_epoch(numbers) or script.total_steps(numbers) or 1000 / script.step_growth(numbers)
-    return min(timings) * steps if timings else None
 
 
 def basis(script: Script, numbers: Candidate) -> str:

@@ -34,7 +34,6 @@ class Goal:
     balances: bool = False  # Whether a larger size first lowers the accumulation, and the schedule always moves.
     keeps_objective: bool = False  # Whether a size with another loss is refused, and not only warned of.
     tunes_switches: bool = False
-    needs_timing: bool = False  # Whether its trials time some steps.
     searches: bool = True  # If not, its run has begun or its size is given, so the script's own size is no answer.
 
     def next(self, script: Script) -> Try | Done:
@@ -90,7 +89,6 @@ GOALS = {
         balanced.choose,
         ClimbConfig(sizes=2),
         takes_global_batch_size=False,
-        needs_timing=True,
         balances=True,
         tunes_switches=True,
         keeps_objective=True,
@@ -101,7 +99,6 @@ GOALS = {
         _fastest,
         ClimbConfig(_MOST_TIMED_SIZES, epoch_share=speed.EPOCH_SHARE, is_timed=True),
         takes_global_batch_size=False,
-        needs_timing=True,
         tunes_switches=True,
     ),
     "same-global": Goal(choosing.largest, ClimbConfig(most_growth=1), keeps_global_batch=True, keeps_objective=True),
@@ -123,8 +120,8 @@ def goal_for(options: Options, pinned_size: int | None = None, earlier: Decision
         goal = replace(goal, climb=None)
     if earlier:
         choose = functools.partial(_retry, earlier)
-        return replace(goal, choose=choose, climb=None, balances=False, needs_timing=False, searches=False)
+        return replace(goal, choose=choose, climb=None, balances=False, searches=False)
     if pinned_size:
         choose = functools.partial(choosing.pinned, pinned_size)
-        return replace(goal, choose=choose, climb=None, keeps_objective=False, needs_timing=False, searches=False)
+        return replace(goal, choose=choose, climb=None, keeps_objective=False, searches=False)
     return goal

@@ -17,7 +17,17 @@ _LISTS = (
     "missing_hooks", "sources", "files_read", "files_written", "weight_files", "environment_read", "strays",
     "closed_configs", "held_hosts", "created_kept_paths", "shards",
 )  # fmt: skip
-_MOST_IN_A_STEP = ("seconds", "waited", "has_evaluated", "peak_bytes", "inputs", "allocated_bytes", "evaluations")
+_AMOUNTS = ("model_calls", "worker_bytes", "private_bytes", "library_bytes", "busy_cpus", "final_seconds")
+_MOST_IN_A_STEP = (
+    "seconds",
+    "run_seconds",
+    "waited",
+    "has_evaluated",
+    "peak_bytes",
+    "inputs",
+    "allocated_bytes",
+    "evaluations",
+)
 
 
 def merge(reports: Sequence[Report], lead: Report) -> Report:
@@ -28,6 +38,7 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
     lead_ran_short = lead.failure and lead.failure.cause is not Cause.OTHER
     of_any_rank: dict[str, Any] = {name: any(getattr(each, name) for each in reports) for name in _FLAGS}
     of_any_rank |= {name: tuple(dict.fromkeys(x for each in reports for x in getattr(each, name))) for name in _LISTS}
+    of_any_rank |= {name: max(getattr(each, name) for each in reports) for name in _AMOUNTS}
     return replace(
         lead,
         settings=max((report.settings for report in reports), key=len),
@@ -35,7 +46,6 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         memory=lead.memory if lead_ran_short and lead.memory else fullest,
         steps=tuple(_worst_step(index, lead, reports) for index in range(len(lead.steps))),
         climb=_merge_climbs([report.climb for report in (lead, *reports) if report.climb.has_begun]),
-        model_calls=max(report.model_calls for report in reports),
         scan=max(scans, key=lambda scan: scan.seen, default=None),
         data_keys=tuple(key for report in reports for key in report.data_keys),
         gpus_used=tuple(gpus for report in reports for gpus in report.gpus_used),

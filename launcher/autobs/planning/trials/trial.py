@@ -40,6 +40,7 @@ class Trial:
     report: Report  # Of all ranks together.
     stalled: bool = False  # It was ended because it made no progress.
     seconds: float = 0.0
+    start_seconds: float = 0.0  # What the real run would take until its first step is over.
     ranks: int = 1
     output: str = ""  # The end of what the failing rank printed.
     log: str = ""  # Where all of its output is kept.
@@ -60,14 +61,15 @@ class Trial:
 
     @property
     def timed_steps(self) -> list[Step]:
-        """Those of ordinary batches, with no other work in them."""
-        steps = (step for step in self.report.steps if step.phase is Phase.TIMING)
-        return [step for step in steps if not (step.opens_epoch or step.closes_epoch or step.has_evaluated)]
+        """Those of ordinary batches, with no other work in them. An epoch or a run may be too short for that."""
+        steps = [step for step in self.report.steps if step.phase is Phase.TIMING]
+        steps = steps or [step for step in self.report.steps if step.phase is Phase.WATCH]
+        return [step for step in steps if not (step.opens_epoch or step.closes_epoch or step.has_evaluated)] or steps
 
     @property
     def step_seconds(self) -> float | None:
         """Workers deliver their batches in bursts, so it is the mean."""
-        return statistics.fmean(step.seconds for step in self.timed_steps) if self.timed_steps else None
+        return statistics.fmean(step.run_seconds for step in self.timed_steps) if self.timed_steps else None
 
     @cached_property
     def news(self) -> list[tuple[int, Step]]:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import dataloader
 
 from autobs.core.protocol import Shard, Step
+from autobs.probe import clock
 from autobs.probe.data.loader_state import LoaderState, is_endless
 from autobs.probe.data.repeatable import Repeatable
 from autobs.probe.data.shards import Shards
@@ -46,7 +47,7 @@ class Loaders:
         self._only_inferred = False  # The last batch has been through no forward pass with gradients.
         self.main: LoaderState | None = None  # The training loader whose batches are counted.
         self.drawing, self.drawing_seconds = 0, 0.0
-        self.own_seconds = self.waited = 0.0  # The part that the real run has too, and the training loaders' share.
+        self._waited = 0.0  # For the training loaders' own batches, since the last step.
         self._repeatable = Repeatable()
         self.epochs = 0
         # The phases set these four to steer the loaders.
@@ -98,7 +99,7 @@ class Loaders:
         # A GAN has several backward passes for one batch, and a prefetcher draws ahead.
         drawn = max((state.drawn_in_step for state in states), default=0)
         closes_epoch = self._closes_epoch or bool(self.main and self.main.is_at_end)
-        batches, waited, self.waited = max(min(backwards, drawn or backwards), 1), self.waited, 0.0
+        batches, waited, self._waited = max(min(backwards, drawn or backwards), 1), self._waited, 0.0
         step = Step(batches, self._opens_epoch, closes_epoch, self._spans_epochs, waited=waited)
         self._steps += 1
         # The first step may include a loader that the script only peeked at, and the second does not.
@@ -167,6 +168,7 @@ class Loaders:
         state.passes += not state.passes or state.drawn > 0  # Workers reset an iterator as it is created.
         state.drawn, state.is_cut, state.is_exhausted = 0, False, False
 
+    @clock.ours
     def _draw(self, fetch: Hook, iterator: Any, state: LoaderState) -> Any:
         self._before_draw()
         self._reporter.update(short_batch_of=None)
@@ -207,12 +209,9 @@ class Loaders:
         return batch if other is None else other
 
     def _own_batch(self, fetch: Hook, iterator: Any, state: LoaderState) -> Any:
-        start = time.perf_counter()
-        try:
-            batch = fetch(iterator)
-        finally:
-            self.own_seconds += (seconds := time.perf_counter() - start)
-            self.waited += seconds * state.trains
+        start = clock.now()
+        batch = clock.theirs(fetch, iterator)
+        self._waited += (clock.now() - start) * state.trains
         state.saw_own_batch(batch)
         return batch
 

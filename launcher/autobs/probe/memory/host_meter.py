@@ -80,6 +80,12 @@ class HostMeter:
             self._resting = min(now["VmRSS"] + adjustment - queued_bytes, self._resting or self._peak)
         return Memory("CPU", self._peak, self._resting or 0, self.limit, self.budget)
 
+    def shares(self) -> tuple[int, int]:
+        """The peak of what is this process's alone, and the pages of files."""
+        now = status()
+        files = now.get("RssFile", 0)
+        return now["VmHWM"] - files, min(max(files, self._inherited), _LIBRARY_PAGES)
+
     @staticmethod
     def can_restart_peak() -> bool:
         return os.path.exists(_CLEAR_REFS) and hasattr(ctypes.CDLL(None), "malloc_trim")

@@ -43,6 +43,11 @@ class Meter:
         if with_workers and self._queued():
             self._host.count_workers()
             self._reporter.update(worker_bytes=self._host.workers_bytes + self._queued())
+        if with_workers and not self._is_set_aside:
+            private, library = self._host.shares()
+            self._reporter.update(
+                private_bytes=max(private, self._reporter.report.private_bytes), library_bytes=library
+            )
         memory = self._measure(resting)
         if not self._is_set_aside and (shortage := self._shortage(memory)):
             self._reporter.halt(memory=memory, failure=shortage)
@@ -64,6 +69,8 @@ class Meter:
         own, self._is_set_aside = self.check(), True
         yield
         self.restart_peak()
+        if self.on_gpu and self._host.can_restart_peak():
+            self._host.restart_peak()
         self._least_peak, self._before_climb, self._is_set_aside = own.peak_bytes, own, False
 
     def can_restart_peak(self) -> bool:

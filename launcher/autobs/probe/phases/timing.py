@@ -1,12 +1,17 @@
 """The phases that time ordinary steps. Nothing is measured inside these steps."""
 
 import contextlib
+import statistics
+import time
 from collections.abc import Iterator
 
+import psutil
+
+from autobs.core import noise
 from autobs.probe.phases.controls import Controls
 
-# Quick steps are timed for longer, since they vary most. They stop short of the end of an epoch or of the run.
-_LEAST_SECONDS, _MOST_STEPS, _STEPS_TO_SPARE = 1.0, 200, 24
+# Quick steps that vary are timed for longer. They stop short of the end of an epoch or of the run.
+_PRECISION, _MOST_SECONDS, _MOST_STEPS, _STEPS_TO_SPARE = 0.03, 1.0, 100, 24
 
 
 def use_up_prefetched(trial: Controls, length: int) -> Iterator[None]:
@@ -25,15 +30,27 @@ def time_steps(trial: Controls, length: int) -> Iterator[None]:
     )
 
     def wants_more() -> bool:
-        steps = trial.report.steps[first:]
-        is_short = trial.batches < last or sum(step.seconds for step in steps) < _LEAST_SECONDS
-        return is_short and len(steps) < _MOST_STEPS and trial.steps_left > _STEPS_TO_SPARE
+        seconds = [step.run_seconds for step in trial.report.steps[first:]]
+        is_noisy = noise.standard_error(seconds) > _PRECISION * statistics.fmean(seconds)
+        is_short = trial.batches < last or (is_noisy and sum(seconds) < _MOST_SECONDS)
+        return is_short and len(seconds) < _MOST_STEPS and trial.steps_left > _STEPS_TO_SPARE
 
+    worked, began = _cpu_seconds(), time.perf_counter()
     with _undisturbed(trial):
         for _ in range(length):
             yield
         while not trial.any_rank(not wants_more()):
             yield
+    seconds = time.perf_counter() - began
+    trial.reporter.update(busy_cpus=max(_cpu_seconds() - worked, 0) / seconds)
+
+
+def _cpu_seconds() -> float:
+    total = time.process_time()
+    for worker in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(worker.cpu_times()[:2])
+    return total
 
 
 @contextlib.contextmanager

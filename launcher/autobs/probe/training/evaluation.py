@@ -1,8 +1,10 @@
 """Tells when the script evaluates: it runs its model without gradients, or draws data that it does not train on."""
 
+import statistics
 from typing import Any
 
 from autobs.core.protocol import Stage
+from autobs.probe import clock
 from autobs.probe.data import shapes
 from autobs.probe.data.loader_state import LoaderState, length_of
 from autobs.probe.memory.meter import Meter
@@ -20,6 +22,9 @@ class Evaluation:
         self._drawn_from: LoaderState | None = None
         self._calls = self._inputs = self._allocated = 0  # For the current batch.
         self.has_run = False  # Since the last step.
+        self._asked_at = 0.0
+        self._seconds: dict[LoaderState, list[float]] = {}  # Of each batch.
+        self._passes: set[LoaderState] = set()  # Those that it has drawn from since the last step.
 
     @property
     def kinds(self) -> int:
@@ -28,7 +33,11 @@ class Evaluation:
 
     def batch_wanted(self, state: LoaderState) -> None:
         """The script draws from a loader that it has not trained on. Its evaluation may call no module at all."""
-        allocated = self._meter.gpus.total_allocated()
+        clock.theirs(self._meter.gpus.synchronize)
+        if state.drawn and state is self._drawn_from:
+            self._seconds.setdefault(state, []).append(clock.now() - self._asked_at)
+        self._asked_at, allocated = clock.now(), self._meter.gpus.total_allocated()
+        self._passes.add(state)
         if state.drawn and state.passes == 1 and len(state.costs) < _MOST_MEASURED_BATCHES:
             state.costs.append((self._calls, self._inputs, state.last_bytes, allocated - self._allocated))
         if state.drawn and self._calls > self._reporter.report.model_calls[0]:
@@ -43,6 +52,12 @@ class Evaluation:
         size = state.batch_size if state else next(iter(shapes.extents(inputs)), None)
         self._reporter.update(stage=Stage.EVALUATING, eval_batch_size=size)
         self._saw(state)
+
+    def take_seconds_left_out(self) -> float:
+        """What the batches would have taken that the trial has cut from the evaluations since the last step."""
+        cut = [state for state in self._passes if state.is_cut and state in self._seconds and not state.trains]
+        self._passes = set()
+        return sum(max((each.length or 0) - each.drawn, 0) * statistics.median(self._seconds[each]) for each in cut)
 
     def training_goes_on(self) -> None:
         """Only now is it clear that the script did not train on the last loader."""

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autobs.core.oom import is_out_of_memory
-from autobs.probe import environment
+from autobs.probe import clock, environment
 from autobs.probe.patching import Hook, around
 from autobs.probe.training.observer import TrainingObserver
 from autobs.probe.training.passes import Passes
@@ -81,6 +81,7 @@ class Hooks:
 
         module_class.__call__ = __call__
 
+    @clock.ours
     def _is_outermost_model(self, module: Any, our_call: Hook) -> bool:
         return (
             torch.nn.Module.__call__ is our_call

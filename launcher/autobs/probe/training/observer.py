@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from autobs.core.oom import Cause
 from autobs.core.protocol import Failure, Phase, Request, Stage
-from autobs.probe import phases, sandbox
+from autobs.probe import clock, phases, sandbox
 from autobs.probe.data import shapes
 from autobs.probe.data.loaders import Loaders
 from autobs.probe.inputs import Inputs
@@ -43,7 +43,10 @@ class TrainingObserver:
     def __init__(self, reporter: Reporter, request: Request, host: HostMeter, inputs: Inputs, watcher: Watcher) -> None:
         self._reporter, self._inputs, self.watcher, self._any_rank = reporter, inputs, watcher, AnyRank()
         self.meter = Meter(reporter, request, host, lambda: self._loaders.queued_bytes)
-        self._evaluation, self._checkpoints = Evaluation(reporter, self.meter), Checkpoints(reporter)
+        self._evaluation, self._checkpoints = (
+            Evaluation(reporter, self.meter),
+            Checkpoints(reporter),
+        )
         self._loaders: Loaders = Loaders(
             reporter, request.shared_folder, self._batch_wanted, self._batch_drawn, self._evaluation.batch_wanted
         )
@@ -85,6 +88,7 @@ class TrainingObserver:
     def ddp_created(self, ranks: int) -> None:
         self._reporter.update(ddp_ranks=max(ranks, self._reporter.report.ddp_ranks))
 
+    @clock.ours
     def forward(self, module: Any, inputs: Any) -> None:
         with_gradients = torch.is_grad_enabled()
         if torch.backends.cudnn.benchmark:
@@ -113,6 +117,7 @@ class TrainingObserver:
                 self._reporter.update(input_extents=shapes.extents(inputs)[:64])
         self._progress(resting=with_gradients and bool(report.steps) and not self._has_gradients)
 
+    @clock.ours
     def backward_begins(self, counts: bool) -> None:
         self._has_gradients = True
         self.meter.gpus.backward_begins()
@@ -124,6 +129,7 @@ class TrainingObserver:
         self._on_side_stream = self.meter.gpus.is_on_side_stream()
         self._progress()
 
+    @clock.ours
     def backward_ended(self) -> None:
         self._start_learning()
         self._recorder.backward_ended()
@@ -132,6 +138,7 @@ class TrainingObserver:
         elif self._backwards > _MOST_BACKWARDS:
             self._reporter.halt(failure=_NEVER_STEPS)
 
+    @clock.ours
     def optimizer_stepped(self, optimizer: Any) -> None:
         self._unused_optimizers.discard(optimizer)
         if self._is_learning:
@@ -171,6 +178,7 @@ class TrainingObserver:
         if self._has_inferred:
             self._step()
         self._evaluation.training_goes_on()
+        self._reporter.update(final_seconds=self._recorder.run_seconds(self._evaluation))
         self._any_rank.leave()
         with_epoch = bool(
             self._loaders.main and self._loaders.main.is_at_end and not self._reporter.report.is_in_later_epochs

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from autobs.core.protocol import Phase, Step
+from autobs.probe import clock
 from autobs.probe.data import shapes
 from autobs.probe.phases.controls import Controls
 from autobs.probe.source import literals
@@ -34,6 +35,7 @@ class Recorder:
         self._batches = self._inputs = self._allocated = 0
         self._allocated_before: int | None = None
         self._began: float | None = None
+        self._began_for_the_run = 0.0
 
     def forward(self, inputs: Any) -> None:
         self._inputs = max(self._inputs, shapes.element_count(inputs))
@@ -57,8 +59,9 @@ class Recorder:
 
     def stepped(self, backwards: int, optimizer: int, evaluation: Evaluation) -> None:
         trial, is_brief = self._trial, self._trial.phase not in _LONG_PHASES
-        trial.meter.gpus.synchronize()
+        clock.theirs(trial.meter.gpus.synchronize)
         seconds = 0.0 if self._began is None else time.perf_counter() - self._began
+        run_seconds = self.run_seconds(evaluation)
         step = self.cycle_ended(backwards)
         with trial.watcher.looking_away():
             for found in (*literals.find(), *self._schedulers.lengths()) if is_brief else ():
@@ -76,7 +79,8 @@ class Recorder:
                 optimizer=optimizer,
                 lrs=self.groups.lrs if is_brief else (),
                 seconds=seconds,
-                peak_bytes=0 if trial.phase is Phase.CLIMB else trial.meter.peak(with_workers=not trial.is_timing),
+                run_seconds=run_seconds,
+                peak_bytes=0 if trial.phase is Phase.CLIMB else self._peak(),
                 inputs=self._inputs,
                 allocated_bytes=self._allocated,
                 evaluations=evaluation.kinds,
@@ -85,5 +89,16 @@ class Recorder:
         )
         self._inputs, self._allocated, self._allocated_before, evaluation.has_run = 0, 0, None, False
 
+    def _peak(self) -> int:
+        """Measuring between quick steps would push them out of the processor's caches."""
+        if self._trial.is_timing:
+            return self._trial.report.steps[-1].peak_bytes
+        return self._trial.meter.peak(with_workers=True)
+
+    def run_seconds(self, evaluation: Evaluation) -> float:
+        """What the real run would have taken since the last step."""
+        seconds = 0.0 if self._began is None else clock.now() - self._began_for_the_run
+        return max(seconds, 0) + evaluation.take_seconds_left_out()
+
     def start_clock(self) -> None:
-        self._began = time.perf_counter()
+        self._began, self._began_for_the_run = time.perf_counter(), clock.now()

@@ -25,7 +25,7 @@ class Recomputations:
         @around(torch.utils.checkpoint, "check_backward_validity")
         def _(check: Hook, inputs: Any) -> None:
             if self._modules and not any(getattr(each, "requires_grad", False) for each in inputs):
-                self._note(has_frozen_inputs=True)
+                self._note(is_on=True, has_frozen_inputs=True)
             check(inputs)
 
     def forward(self, module: Any) -> None:

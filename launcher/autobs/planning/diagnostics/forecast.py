@@ -1,0 +1,115 @@
+"""What the run will take: its time, and a node's host memory and CPUs. It is only reported, and changes no plan."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+from autobs.core import names
+from autobs.core.protocol import Phase, Usage
+from autobs.core.units import MIB, format_seconds
+from autobs.planning.candidate import Candidate
+from autobs.planning.plan import Forecast
+from autobs.planning.script.facts import Script
+from autobs.planning.search.steps import Done
+from autobs.planning.trials.trial import Trial
+
+_LEAST_SPREAD = 1.22  # A machine's speed wanders by about this factor, which a few steps cannot show.
+_AGENT_BYTES = {"CPU": 170 * MIB, "GPU": 500 * MIB}  # That of torchrun's own process, by the build of torch.
+_MEMORY_NOISE = 1.08
+_PERIODS = (Usage.INTERVAL, Usage.FIXED_PERIOD)
+
+
+def of(done: Done) -> Forecast | None:
+    script, trial = done.space.script, done.trial
+    if not (trial and trial.report.memory):
+        return None
+    task, report, seconds = script.evidence.task, trial.report, _whole_run(script, done.candidate, trial)
+    ranks = math.ceil(script.evidence.world_size / task.nodes)
+    agent = _AGENT_BYTES["CPU" if trial.report.memory.device == "CPU" else "GPU"] * bool(task.world_size or ranks > 1)
+    host_bytes = ranks * (report.private_bytes + report.worker_bytes) + report.library_bytes + agent
+    return Forecast(
+        seconds=(round(seconds / _spread(trial), 1), round(seconds * _spread(trial), 1)) if seconds else None,
+        host_memory_bytes=int(host_bytes * _MEMORY_NOISE),
+        cpus=max(math.ceil(ranks * report.busy_cpus - 0.2), ranks),
+    )
+
+
+def in_words(done: Done) -> str:
+    """The summary's line. Without the run's length, it gives an epoch or 1,000 steps."""
+    script, trial, first = done.space.script, done.trial, done.as_written or done.space.script.evidence.trials[0]
+    if not (trial and trial.timed_steps):
+        return ""
+    per_epoch = script.steps_per_epoch(done.candidate)
+
+    def seconds(numbers: Candidate, measured: Trial) -> float:
+        steps = script.steps_per_epoch(numbers) or 1000 * script.step_growth(done.candidate) / script.step_growth(
+            numbers
+        )
+        return _whole_run(script, numbers, measured) or _training(measured, steps, 1 if per_epoch else 0)
+
+    planned, spread = seconds(done.candidate, trial), _spread(trial)
+    what = "" if _whole_run(script, done.candidate, trial) else " for an epoch" if per_epoch else " for 1,000 steps"
+    low, high = format_seconds(planned / spread), format_seconds(planned * spread)
+    parts = [f"about {format_seconds(planned)}{what} ({low} to {high})"]
+    if first.fits and first.timed_steps and (done.switches or done.candidate.batch_size != script.batch.default):
+        parts.append(f"as written about {format_seconds(seconds(script.as_written, first))}")
+    if missing := list(_left_out(script, trial)):
+        parts.append(f"without {' and '.join(missing)}")
+    return "; ".join(parts)
+
+
+def _whole_run(script: Script, numbers: Candidate, trial: Trial) -> float | None:
+    steps, per_epoch = script.total_steps(numbers), script.steps_per_epoch(numbers)
+    if not (steps and trial.timed_steps) or trial.report.resumed:
+        return None
+    epochs = steps / per_epoch if per_epoch else 0
+    return trial.start_seconds + _training(trial, steps, epochs)
+
+
+def _training(trial: Trial, steps: float, epochs: float) -> float:
+    """The steps, and the work between them at the periods that the trial saw."""
+    report, ordinary = trial.report, statistics.fmean(step.run_seconds for step in trial.timed_steps)
+    recorded = [step for step in report.steps[1:] if step.phase is not Phase.CLIMB]
+    # The first steps may compile, and so may the first evaluation.
+    seconds = steps * ordinary + sum(
+        max(step.run_seconds - ordinary, 0) for step in recorded if step.phase is Phase.WARM_UP
+    )
+    # Intervals of epochs were due at one of these ends. Each other one has only the work of every epoch.
+    ends = [max(step.run_seconds - ordinary, 0) for step in recorded if step.opens_epoch] or [report.final_seconds]
+    gaps = [use.sightings[-1].number for use in report.uses if use.usage in _PERIODS and use.follows_the_epochs]
+    rare = (max(ends) - min(ends)) / min(gaps) if gaps else 0
+    seconds += math.floor(epochs) * ((min(ends) if gaps else statistics.median_low(ends)) + rare)
+    between = (
+        step for step in recorded if not step.opens_epoch and (step.has_evaluated or step.phase is Phase.PERIODIC_WORK)
+    )
+    if period := _period(trial):
+        seconds += steps // period * max((step.run_seconds - ordinary for step in between), default=0)
+    return seconds
+
+
+def _period(trial: Trial) -> float | None:
+    """The steps between two evaluations, or else two checkpoints. A trial runs both in one step."""
+    counts = [each for each in trial.step_counts if each.use.usage in _PERIODS and each.steps > 1.5]
+    counts = [each for each in counts if not names.suggest(names.LOGGING, each.use.names)]
+    evaluations = [each for each in counts if names.suggest(names.EVALUATION, each.use.names)]
+    return min((each.steps for each in evaluations), default=max((each.steps for each in counts), default=None))
+
+
+def _spread(trial: Trial) -> float:
+    seconds = [step.run_seconds for step in trial.timed_steps]
+    error = statistics.pstdev(seconds) / math.sqrt(len(seconds)) / max(statistics.fmean(seconds), 1e-9)
+    return max(_LEAST_SPREAD, 1 + error)
+
+
+def _left_out(script: Script, trial: Trial) -> Iterator[str]:
+    report = trial.report
+    has_no_period = any(step.has_evaluated and not step.opens_epoch for step in report.steps[1:]) and not _period(trial)
+    if (
+        trial.unreached_work
+        or has_no_period
+        or report.was_abandoned
+        or (report.has_other_data and not report.evaluated)
+    ):
+        yield "the evaluation"
+    if trial.ranks < script.evidence.world_size:
+        yield "the links between nodes"

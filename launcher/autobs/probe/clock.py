@@ -1,0 +1,42 @@
+"""The time as the real run would count it. It stands still during the probe's own work."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Work = TypeVar("Work", bound=Callable[..., Any])
+_ours = 0.0
+_stopped_at: float | None = None
+
+
+def now() -> float:
+    return (_stopped_at or time.perf_counter()) - _ours
+
+
+def ours(work: Work) -> Work:
+    @functools.wraps(work)
+    def timed(*args: Any, **options: Any) -> Any:
+        was_stopped = _set(True)
+        try:
+            return work(*args, **options)
+        finally:
+            _set(was_stopped)
+
+    return timed  # type: ignore[return-value]
+
+
+def _set(is_stopped: bool) -> bool:
+    global _ours, _stopped_at
+    moment, since = time.perf_counter(), _stopped_at
+    _ours, _stopped_at = _ours + moment - (since or moment), moment if is_stopped else None
+    return since is not None
+
+
+def theirs(work: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Calls the script's own work from inside ours."""
+    was_stopped = _set(False)
+    try:
+        return work(*args, **options)
+    finally:
+        _set(was_stopped)
