@@ -56,6 +56,7 @@ def shell(project, text, name="run.sh"):
     return f"./{name}"
 
 
+@pytest.mark.slow
 def test_a_shell_script_around_torchrun(project):
     project.toy(epoch_end="torch.save(size, 'out/last.pt')")
     command = shell(project, f'mkdir -p out\nexport PYTHONPATH=.\n{TORCHRUN} 2 train.py --epochs 2 "$@"\necho >>ended')
@@ -80,21 +81,26 @@ def test_a_command_leaves_no_trace_and_keeps_only_its_downloads(project, sandbox
 
 
 @slow
-@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
-def test_a_script_that_starts_its_ranks(project, method):
+def test_a_script_that_starts_its_ranks(project):
     project.write("train.py", SPAWNS)
-    hint = project.error("train.py", *UP_TO_32, "--", "--method", method).splitlines()[-1]
+    hint = project.error("train.py", *UP_TO_32, "--", "--method", "fork").splitlines()[-1]
     runs = project.run(LAUNCH, *shlex.split(hint.partition("autobs-launch")[2])).runs
     assert runs == [{"rank": rank, "size": 32, "lr": 0.02} for rank in range(2)]
 
 
 @slow
-def test_one_ranks_failure_is_the_trials(project):
+@pytest.mark.parametrize(
+    ("method", "failure", "outcome"),
+    [
+        ("spawn", "torch.empty(2**59)", "oom"),
+        ("forkserver", "1 / 0", "error"),
+        ("fork", "os.kill(os.getpid(), 9)", "oom"),
+    ],
+)
+def test_each_way_to_start_ranks_shows_the_parents_settings_and_one_ranks_failure(project, method, failure, outcome):
     project.write("train.py", SPAWNS)
-    call = ("--max-batch-size", 9, "python", "train.py", "--above-8")
-    assert outcomes(project.plan(*call, "torch.empty(2**59)")) == [(8, "fits"), (9, "oom")]
-    assert outcomes(project.plan("--no-cache", *call, "os.kill(os.getpid(), 9)")) == [(8, "fits"), (9, "oom")]
-    assert "at batch size 9: ZeroDivisionError" in project.error(*call, "1 / 0")
+    plan = project.plan("--max-batch-size", 9, "python", "train.py", "--method", method, "--above-8", failure)
+    assert outcomes(plan) == [(8, "fits"), (9, outcome)]
 
 
 @slow

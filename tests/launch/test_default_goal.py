@@ -25,7 +25,8 @@ def test_a_long_run_grows_and_keeps_its_samples(plain):
 def test_a_short_run_gets_one_line_and_the_way_to_a_larger_size(plain):
     plain.toy()
     done = plain.launch("train.py", *LIMIT, "--json", "--", "--samples", 48)
-    _, summary, note, _ = done.err.splitlines()
+    _, summary, *_, note, _ = done.err.splitlines()
+    assert len(done.err.splitlines()) == 4 + ("time:" in done.err)
     assert summary.endswith("batch size 8, limited by the run's length: 6 steps are too few for a larger global batch")
     assert "about 48 would fit" in note
     assert json.loads(plain.run(LAUNCH, *shlex.split(note.partition("autobs-launch")[2])).out)["batch_size"] == 48

@@ -74,7 +74,7 @@ def test_the_largest_goal_says_what_its_plan_costs_and_its_line_works(project):
 
     plan = json.loads(project.run(LAUNCH, *shlex.split(warning.partition("autobs-launch")[2])).out)
     assert (plan["batch_size"], lengths(plan), plan["warnings"]) == (40, (16000, 3200), [])
-    assert re.search(r"the run should take .+ instead of", "".join(plan["notes"]))
+    assert re.search(r"about .+; as written about", plan["private"]["time"])
 
 
 @slow

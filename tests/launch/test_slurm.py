@@ -177,3 +177,16 @@ def test_a_step_from_an_interactive_shell(project, submit):
     shell = ["salloc", "-N2", "--mem=3500M", "srun", "--pty", "-N1", "-n1", "sh", "-c", inner]
     done = project.run("script", "-qec", shlex.join(shell), "/dev/null", stdin=subprocess.PIPE)
     assert [(run["world"], run["size"]) for run in done.runs] == [(2, 32)] * 2
+
+
+def test_the_printed_lines_make_a_job_that_finishes_and_a_shorter_one_is_warned(project, submit):
+    project.toy(step="'_AUTOBS_RANK' in os.environ and __import__('time').sleep(0.2)")
+    line = ("train.py", "--goal", "fit", "--plan", "p.json")
+    lines = re.findall(r"(?m)^#SBATCH.*", project.launch(*line, "--dry-run", "--", "--epochs", 8).err)
+    project.write(
+        "job.sbatch", "\n".join(["#!/bin/bash", *lines, f"srun autobs-launch {' '.join(line)} -- --epochs 8\n"])
+    )
+    for name, shorter in (("whole", ()), ("short", ("--time=2",))):
+        project.run("sbatch", "--wait", f"--output={name}", *shorter, "job.sbatch")
+        log = (project.root / name).read_text()
+        assert Done(0, log, log).runs and ("the job ends in" in log) == bool(shorter)

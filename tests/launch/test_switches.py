@@ -32,7 +32,7 @@ is_on, reentrant, data = args.grad_checkpointing, False, rows
 first, block, head = nn.Linear(4, 8), nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3)), nn.Linear(8, 1)
 {setup}
 model = nn.ModuleList([first, block, head])
-optimizer = torch.optim.SGD(model.parameters(), 0.01)
+optimizer = torch.optim.SGD(model.parameters(), getattr(args, "lr", 0.01))
 for x in DataLoader(data, args.batch_size, shuffle=not isinstance(data, IterableDataset), num_workers=args.workers):
     if len(x) > args.room and not is_on:
         raise torch.OutOfMemoryError("out of memory")
@@ -64,6 +64,17 @@ def test_needless_checkpointing_goes_off_and_the_weights_stay(plain):
     stored = plain.plan("train.py", *LIMIT, "--plan=p.json", "--", ON)
     assert stored["switches"] == [OFF_TO_ON | {"default": True, "value": False}] and ON not in stored["command"]
     assert "--no-switches" in plain.error("train.py", "--plan=p.json", "--no-switches", "--", ON, status=2)
+
+
+@slow
+def test_a_switch_costs_one_trial_and_the_size_still_grows(plain):
+    plan = plan_of(
+        plain,
+        ON,
+        options="parser.add_argument('--lr', type=float, default=0.01); dict(os.environ)",
+        setup="data = rows.repeat(16, 1)",
+    )
+    assert (plan["batch_size"], len(plan["trials"]), len(plan["switches"])) == (16, 3, 1)
 
 
 @slow
@@ -120,6 +131,7 @@ def test_a_flag_that_is_never_read_stays(plain):
     ("option", "is_on", "typed"),
     [
         ("'--act-ckpt', dest='x', default=True, action=argparse.BooleanOptionalAction", "args.x", "--no-act-ckpt"),
+        ("'--recompute', dest='x', type=eval", "args.x is not False", "--recompute=False"),
         ("'--disable-recompute', dest='x', action='store_true'", "not args.x", "--disable-recompute"),
         ("'--remat', dest='x', default='selective', choices=['none', 'selective']", "args.x != 'none'", "--remat=none"),
     ],

@@ -39,7 +39,7 @@ def test_a_slower_larger_size_is_reported_and_taken():
     script = FakeScript(**LONG)
     script.seconds = lambda size: size**2 * 1e-5
     plan = script.plan(goal=None)
-    assert plan.batch_size == 64 and "an epoch should take 2.7 min instead of 20 s" in plan.notes
+    assert plan.batch_size == 64 and plan.private.time == "about 2.7 min (2.2 min to 3.3 min); as written about 20 s"
 
 
 @pytest.mark.parametrize(
@@ -98,12 +98,14 @@ def test_most_scripts_get_a_plan_and_many_grow():
     assert sum(plan.global_batch_size > plan.default_global_batch_size for *_, plan in planned()) > 60
 
 
+@pytest.mark.slow
 def test_slower_steps_change_nothing():
     for seed, script, plan in planned():
         slow = replace(script, batch_seconds=0.2, saturates_at=1)
         assert slow.plan(goal=None).candidate == plan.candidate, seed
 
 
+@pytest.mark.slow
 def test_epochs_that_are_too_slow_to_count_keep_the_global_batch():
     for seed, script, plan in planned():
         hurried = replace(script, epochs_in_time=0).plan(goal=None)

@@ -83,7 +83,11 @@ def _edit(edit: Edit, plan: Plan) -> str:
 
 
 def _switch(switch: dict[str, Any], plan: Plan) -> str:
-    change = f"{switch['default']} -> {switch['value']}".replace("True", "on").replace("False", "off")
+    change = (
+        f"{switch['default']} -> {switch['value']}".replace("True", "on")
+        .replace("False", "off")
+        .replace("None", "unset")
+    )
     gain = plan.private.gains.get(switch["role"])
     return f"{switch['setting']} {change}" + f" ({gain})" * bool(gain)
 

@@ -174,6 +174,8 @@ def as_switch(names: Sequence[str], value: object, choices: Sequence[object] = (
     text = str(value)
     if not (names and any(re.search(CHECKPOINTING, words(name)) for name in names) and re.fullmatch(r"\w+", text)):
         return None
+    if value is None and not choices:  # The script decides later.
+        return Setting(names[0], None, tuple(names[1:]), states=("False", "True"))
     if isinstance(value, bool | str) or value in (0, 1):
         for pair in _OPPOSITES:
             if text.lower() in pair:

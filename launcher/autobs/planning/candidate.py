@@ -77,6 +77,7 @@ class Candidate:
     lr: float | None = None
     edits: tuple[Edit, ...] = ()
     tests: Role | None = None  # For an experiment, whose edits only show which setting has this role.
+    has_variables: bool = True  # Those that are set look as if they were read, if the script copies its environment.
 
     def edits_of(self, role: Role) -> tuple[Edit, ...]:
         return tuple(edit for edit in self.edits if edit.role is role)
@@ -125,4 +126,6 @@ class Candidate:
             variables.ACCUM: self.grad_accum,
             variables.LR: self.lr,
         }
-        return {name: format_number(value) for name, value in values.items() if value is not None}
+        return {
+            name: format_number(value) for name, value in values.items() if value is not None and self.has_variables
+        }

@@ -160,10 +160,10 @@ class Decision:
     @property
     def switches(self) -> tuple[dict[str, Any], ...]:
         def shown(setting: Setting, value: float | None) -> Any:
-            if not setting.states:
-                return int(value or 0)
+            if value is None or not setting.states:
+                return value and int(value)
             is_a_mode = not setting.is_a_flag and setting.states[1].lower() not in ("true", "yes", "on", "1")
-            return setting.states[int(value or 0)] if is_a_mode else bool(value)
+            return setting.states[int(value)] if is_a_mode else bool(value)
 
         return tuple(
             {

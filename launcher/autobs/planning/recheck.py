@@ -19,7 +19,7 @@ def new_defaults(old: Decision, as_written: Evidence) -> list[str]:
     now = {name: setting.value for setting in (*as_written.settings, *as_written.switches) for name in setting.names}
     changed = [edit.setting for edit in old.edits if now.get(edit.setting.name) not in (None, edit.setting.value)]
     if changed or as_written.trial_ranks != old.world_size:
-        return [f"{each.name} was {each.value:.10g} and is now {now[each.name]:.10g}" for each in changed]
+        return [f"{each.name} was {each.value or 0:.10g} and is now {now[each.name]:.10g}" for each in changed]
     numbers = _differences(as_written.trials[0], old.default_batch_size, old.default_grad_accum, old.default_lr)
     found = [f"the {NAMES[role]} was {then:.10g} and is now {seen:.10g}" for role, (then, seen) in numbers.items()]
     # A shorter run bears less growth. More data changes nothing that the plan rests on.

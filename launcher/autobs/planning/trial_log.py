@@ -47,7 +47,8 @@ class TrialLog:
 
     def switch(self, default_size: int, switches: Sequence[Switched]) -> None:
         """The trials from now on get these, and are recorded as if they were the script's own."""
-        self._switched = Candidate(default_size, edits=tuple(each.edit for each in switches)) if switches else None
+        edits = tuple(each.edit for each in switches)
+        self._switched = Candidate(default_size, edits=edits, has_variables=False) if edits else None
 
     def run(self, runner: TrialRunner, step: Try) -> Trial:
         if step.candidate is None or step.climbs:

@@ -6,7 +6,7 @@ from transformers import DataCollatorForLanguageModeling as Collator
 
 (arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
 tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
-model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", n_layer=1)
 model.requires_grad_(False).transformer.h[-1].requires_grad_(True)
 texts = ["one two three " * (8 if index == 17 else 1) for index in range(32)]
 dataset = datasets.Dataset.from_dict(dict(tokenizer(texts)))

@@ -3,7 +3,7 @@
 import math
 
 from autobs.core import names
-from autobs.core.arguments import Setting, words
+from autobs.core.arguments import Setting
 from autobs.planning.candidate import Edit, Role
 from autobs.planning.script import objective
 from autobs.planning.script.facts import Script
@@ -15,17 +15,17 @@ _ROUNDING = 0.05  # Of the gradient's length. The same kernels run, but some add
 def edits(script: Script, turn_on: bool) -> list[Edit]:
     """One for each setting whose name and state suggest that it would do that, the likeliest first."""
 
-    def is_on(setting: Setting) -> bool:
-        return bool(setting.value) != names.suggest(names.NEGATED, [setting.name])
+    def wanted(setting: Setting) -> int:
+        return int(turn_on != names.suggest(names.NEGATED, [setting.name]))
 
     def can_change(setting: Setting) -> bool:
         """A flag that is on by default cannot be left out."""
         is_typed = any(word.partition("=")[0] in setting.names for word in script.evidence.task.args)
-        return is_typed or bool(setting.states[int(not setting.value)])
+        return is_typed or bool(setting.states[wanted(setting)])
 
-    found = [each for each in script.evidence.switches if is_on(each) != turn_on and can_change(each)]
-    found.sort(key=lambda each: "grad" not in words(each.name) and "act" not in words(each.name))
-    return [Edit(Role.CHECKPOINTING, each, int(not each.value)) for each in found]
+    found = [each for each in script.evidence.switches if each.value != wanted(each) and can_change(each)]
+    found.sort(key=lambda each: (each.value is None, not each.is_like(r"\b(grad|act)")))
+    return [Edit(Role.CHECKPOINTING, each, wanted(each)) for each in found]
 
 
 def has_followed(turn_on: bool, trial: Trial) -> bool:

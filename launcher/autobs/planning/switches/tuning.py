@@ -31,7 +31,7 @@ class Tuning(Generic[Detour]):
         self, script: Script, log: TrialLog, run: TrialRunner, search: Callable[[Trial], Done | Detour]
     ) -> None:
         self._script, self._log, self._run, self._search = script, log, run, search
-        self._first, self._own = script.evidence.trials[0], Candidate(script.batch.default)
+        self._first, self._own = script.evidence.trials[0], Candidate(script.batch.default, has_variables=False)
         self._notes: list[str] = []
 
     def result(self) -> Done | Detour:

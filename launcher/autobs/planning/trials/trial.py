@@ -130,7 +130,7 @@ class Trial:
         return edit.value if edit else None
 
     def changes(self, setting: Setting) -> bool:
-        is_from_zero = setting.value == 0 and bool(self.given(setting))
+        is_from_zero = not setting.value and self.given(setting) not in (None, setting.value)
         return is_from_zero or bool(self.candidate and self.candidate.factor_of(setting) != 1)
 
     @property

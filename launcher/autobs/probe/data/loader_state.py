@@ -145,7 +145,8 @@ class LoaderState:
 
     @property
     def scanned(self) -> Scan | None:
-        if self._shares and ((varies := self._varies_much) or self._pads):
+        # If they differ only a little, what is padded is too small to matter.
+        if self._shares and ((varies := self._varies_much) or (self._pads and not scan.vary(self._shares))):
             return Scan(sum(share.seen for share in self._shares), len(self.loader.dataset), varies)
         sizes = sorted(self._batch_bytes)[1:]  # A last batch may be short.
         return Scan(0, None) if sizes and differ(sizes[0], sizes[-1]) else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from autobs.probe import environment, libraries
-from autobs.probe.watching.numbers import plain
+from autobs.probe.watching.numbers import Watched, plain
 
 Follow = Callable[[Iterable[Any], int, int], Iterator[Any]]  # It gets the items, the first index and the limit.
 
@@ -35,10 +35,13 @@ class Loops:
 
     def __init__(self, follower_at: Callable[[types.FrameType], Follow]) -> None:
         self._follower_at, self._process = follower_at, os.getpid()
+        self._follows_any_range = False
         self._replaced: list[tuple[dict[str, Any], str, Any]] = []
         self._itertools = types.SimpleNamespace(**vars(itertools) | {"islice": self._islice})
 
-    def install(self, with_range: bool) -> None:
+    def install(self, with_any_range: bool) -> None:
+        """While the model is being built, only a range over a watched number is followed."""
+        self._follows_any_range = with_any_range
         modules = [*libraries.user_modules(), *filter(None, [sys.modules.get("tqdm.std")])]
         for names in map(libraries.attributes_of, modules):
             for name, real, ours in (
@@ -46,7 +49,7 @@ class Loops:
                 ("itertools", itertools, self._itertools),
                 ("range", None, self._range),
             ):
-                if names.get(name) is real and (real or with_range):
+                if names.get(name) is real:
                     self._replaced.append((names, name, real))
                     names[name] = ours
 
@@ -59,7 +62,7 @@ class Loops:
         return environment.is_compiling() or os.getpid() != self._process
 
     def _range(self, *args: Any) -> Sequence[int]:
-        if self._stands_aside():
+        if self._stands_aside() or not (self._follows_any_range or any(isinstance(each, Watched) for each in args)):
             return range(*map(plain, args))
         numbers, follow = range(*args), self._follower_at(sys._getframe(1))
         first, limit = (numbers.start, args[-1]) if len(args) < 3 else (0, len(numbers))

@@ -59,7 +59,7 @@ class Watcher:
     def parsed(self) -> None:
         if self._is_on:
             self._reporter.update(has_watched_numbers=True)
-            self.loops.install(with_range=False)
+            self.loops.install(with_any_range=False)
 
     def watch_what_is_held(self, with_loops: bool) -> None:
         """This reaches any config, a module's constants, and a framework's own copy of a setting."""
@@ -73,7 +73,7 @@ class Watcher:
         numbers.listener = self._used
         self._reporter.update(has_watched_numbers=self._is_on)
         if with_loops and self._is_on:
-            self.loops.install(with_range=True)
+            self.loops.install(with_any_range=True)
 
     @contextlib.contextmanager
     def looking_away(self) -> Iterator[None]:
