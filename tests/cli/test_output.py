@@ -50,7 +50,9 @@ def test_a_narrow_terminal_without_colour(project):
 def test_a_log_gets_plain_lines_and_the_report_keeps_text_as_text(project):
     project.toy(**NOTED)
     done = project.launch(*SEARCH, "--report", "out/report.html", "--", "--note", MARKUP, "--room", 20)
-    assert done.out == "" and all(line.startswith("autobs: ") and line.isprintable() for line in done.err.splitlines())
+    assert done.out == "" and all(
+        line.startswith(("autobs: ", "#SBATCH ")) and line.isprintable() for line in done.err.splitlines()
+    )
     assert MARKUP in shlex.split(done.command)
     page = (project.root / "out/report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "http" not in page

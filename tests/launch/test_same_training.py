@@ -108,6 +108,18 @@ def test_negatives_that_do_not_fit_stop_the_launch_and_the_hint_launches(plain):
 
 
 @slow
+def test_ranks_that_draw_the_same_numbers_still_do(plain):
+    alike = """
+        draws = [None, None]
+        dist.all_gather_object(draws, random.random())
+        assert draws[0] == draws[1]
+    """
+    plain.toy(top="import random", setup="random.seed(0)", step=alike)
+    plan = plain.plan("train.py", "--nproc", 2, *LIMIT, "--", "--epochs", 40)
+    assert (plan["batch_size"], plan["warnings"]) == (16, [])
+
+
+@slow
 def test_counts_move_whatever_their_names(plain):
     plan = plan_of(
         plain,

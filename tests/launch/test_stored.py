@@ -38,7 +38,15 @@ def test_a_settings_file_opens_whole():
     assert (options.goal, options.lr_scaling, options.memory_limit) == ("same-global", LrScaling.LINEAR, 2**32)
     assert (options.lr_arg, options.keep, options.dry_run) == (("--lr",), (str(path.with_name("data")),), True)
     at_default = {field.name for field in fields(Options) if getattr(options, field.name) == field.default}
-    assert at_default == {"allow_host", "json", "explain", "no_overlayfs", "default_total_steps", "scale_schedule"}
+    assert at_default == {
+        "allow_host",
+        "json",
+        "explain",
+        "no_overlayfs",
+        "no_switches",
+        "default_total_steps",
+        "scale_schedule",
+    }
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,17 @@ def test_the_cache_keeps_a_switch(plain):
 
 
 @slow
+def test_checkpointing_stays_if_a_longer_batch_may_come(plain):
+    setup = """
+        class Stream(IterableDataset):
+            def __iter__(self): return (torch.randn(index // 8 % 5 + 1, 4) for index in range(8000))
+        data = Stream()
+    """
+    plan = plan_of(plain, ON, setup=setup)
+    assert (plan["switches"], len(plan["trials"])) == ([], 1)
+
+
+@slow
 def test_checkpointing_that_is_needed_stays(plain):
     plan = plan_of(plain, ON, "--room", 4)
     assert (plan["batch_size"], plan["switches"], plan["warnings"]) == (8, [], [])

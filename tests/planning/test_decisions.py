@@ -120,7 +120,7 @@ def test_the_explanation_follows_the_evidence():
 def test_a_plan_file_keeps_every_field():
     """A new field needs a key, or a requeued job would lose it. A key is a promise, so docs/plans.md lists it."""
     written = FakeScript().plan().to_dict()
-    assert written.keys() == {field.name for field in dataclasses.fields(Plan)}
+    assert written.keys() == {field.name for field in dataclasses.fields(Plan)} | {"switches"}
     assert written["trials"][0].keys() == {field.name for field in dataclasses.fields(TrialRow)}
 
 

@@ -3,7 +3,10 @@
 import multiprocessing
 import os
 import random
+import sys
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 from autobs.probe.patching import when_imported
 
@@ -20,3 +23,16 @@ def sow(search: str) -> None:
     random.seed(seed())
     when_imported("numpy.random", lambda module: module.seed(seed()))
     when_imported("torch", lambda module: module.manual_seed(seed()))
+
+
+def snapshot(device: Any = None) -> Callable[[], None]:
+    """Returns a function that puts the generators back as they are now. `device` is a module such as `torch.cuda`."""
+    pairs = [(random.setstate, random.getstate())]
+    pairs += [(each.set_state, each.get_state()) for each in filter(None, [sys.modules.get("numpy.random")])]
+    pairs += [(each.set_rng_state, each.get_rng_state()) for each in filter(None, [sys.modules["torch"], device])]
+
+    def restore() -> None:
+        for set_state, state in pairs:
+            set_state(state)
+
+    return restore

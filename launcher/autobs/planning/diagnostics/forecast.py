@@ -42,9 +42,8 @@ def in_words(done: Done) -> str:
     per_epoch = script.steps_per_epoch(done.candidate)
 
     def seconds(numbers: Candidate, measured: Trial) -> float:
-        steps = script.steps_per_epoch(numbers) or 1000 * script.step_growth(done.candidate) / script.step_growth(
-            numbers
-        )
+        growth = script.step_growth(done.candidate) / script.step_growth(numbers)
+        steps = script.steps_per_epoch(numbers) or 1000 * growth
         return _whole_run(script, numbers, measured) or _training(measured, steps, 1 if per_epoch else 0)
 
     planned, spread = seconds(done.candidate, trial), _spread(trial)
@@ -70,7 +69,7 @@ def _training(trial: Trial, steps: float, epochs: float) -> float:
     """The steps, and the work between them at the periods that the trial saw."""
     report, ordinary = trial.report, statistics.fmean(step.run_seconds for step in trial.timed_steps)
     recorded = [step for step in report.steps[1:] if step.phase is not Phase.CLIMB]
-    # The first steps may compile, and so may the first evaluation.
+    # The first steps may compile.
     seconds = steps * ordinary + sum(
         max(step.run_seconds - ordinary, 0) for step in recorded if step.phase is Phase.WARM_UP
     )

@@ -28,6 +28,14 @@ def edits(script: Script, turn_on: bool) -> list[Edit]:
     return [Edit(Role.CHECKPOINTING, each, wanted(each)) for each in found]
 
 
+def may_go_off(trial: Trial) -> bool:
+    """It may be what lets the run survive a larger batch or later work that no trial sees."""
+    report = trial.report
+    is_unscanned = report.scan and report.scan.seen != report.scan.total
+    has_unseen_work = trial.unreached_work or trial.saw_too_few_shapes or report.open_connections
+    return trial.fits and report.recomputation.is_on and not (is_unscanned or has_unseen_work)
+
+
 def has_followed(turn_on: bool, trial: Trial) -> bool:
     """A trial that runs out of memory before its first backward pass shows nothing else."""
     is_on = trial.report.recomputation.is_on
@@ -46,7 +54,9 @@ def harm(script: Script, with_it: Trial, without: Trial | None) -> str:
         return "no trial could compare the gradients" * bool(without or not own)
     first, second = with_it.report.objective, without.report.objective
     has_same_draws = (
-        first.repeated_samples and first.weights == second.weights and not without.report.has_own_randomness
+        first.repeated_samples
+        and (first.repeated_samples, first.weights) == (second.repeated_samples, second.weights)
+        and not without.report.has_own_randomness
     )
     gap = math.dist(own[0].gradient, other[0].gradient) - _ROUNDING * math.hypot(*own[0].gradient)
     return "it changes the gradient" * bool(

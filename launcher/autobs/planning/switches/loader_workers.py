@@ -26,10 +26,12 @@ def waiting_share(trial: Trial) -> float:
 
 
 def enough(script: Script, trial: Trial) -> int:
-    """The fewest that would end the wait, within the CPUs that the ranks leave."""
+    """The fewest that would end the wait, within the CPUs and the host memory that the ranks leave."""
     share, workers = waiting_share(trial), count(trial)
     needed = math.ceil((workers or share) / (1 - share) - 0.1)
-    return max(min(needed, script.evidence.task.cpus // script.evidence.world_size - 1), workers)
+    # Over an epoch, a worker may copy all that its rank holds, as it touches the dataset's Python objects.
+    copies = trial.report.host_bytes // max(trial.report.private_bytes, 1)
+    return max(min(needed, script.evidence.task.cpus // script.evidence.world_size - 1, copies - 1), workers)
 
 
 def exhaust_the_host(trial: Trial) -> bool:

@@ -43,7 +43,7 @@ class Tuning(Generic[Detour]):
 
     def _without_checkpointing(self) -> Done | Detour | None:
         first = self._first
-        if not (first.fits and first.report.recomputation.is_on):
+        if not checkpointing.may_go_off(first):
             return None
         has_followed = functools.partial(checkpointing.has_followed, False)
         found = self._find(

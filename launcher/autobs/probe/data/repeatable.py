@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
+from autobs.probe import seeds
 from autobs.probe.patching import Hook, around
 
 BATCHES = 8
@@ -41,12 +42,11 @@ def exempt(fetcher: Any) -> Any:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    generators: list[Any] = [random, *filter(None, [sys.modules.get("numpy.random")])]
-    with contextlib.ExitStack() as stack:
-        for each in generators:
-            get, restore = (each.getstate, each.setstate) if each is random else (each.get_state, each.set_state)
-            stack.callback(restore, get())
-            each.seed(seed)
-        stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
-        torch.default_generator.manual_seed(seed)
+    restore = seeds.snapshot()
+    for generator in filter(None, (random, sys.modules.get("numpy.random"))):
+        generator.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
         yield
+    finally:
+        restore()

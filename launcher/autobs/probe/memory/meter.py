@@ -46,6 +46,9 @@ class Meter:
         if with_workers and not self._is_set_aside:
             private, library = self._host.shares()
             self._reporter.update(
+                host_bytes=self._limits.host_bytes // self._host.ranks if self.on_gpu else self._host.limit
+            )
+            self._reporter.update(
                 private_bytes=max(private, self._reporter.report.private_bytes), library_bytes=library
             )
         memory = self._measure(resting)

@@ -7,6 +7,7 @@ optimizer step. A phase knows nothing of the others, and draws no conclusion: it
 from collections.abc import Callable, Iterator
 
 from autobs.core.protocol import Phase
+from autobs.probe import seeds
 from autobs.probe.network import connections, gate
 from autobs.probe.phases import climb, epochs, first_steps, later_work, objective, timing
 from autobs.probe.phases.controls import Controls
@@ -31,6 +32,7 @@ PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
 
 def run(trial: Controls) -> Iterator[None]:
     """Starts after the first step, and returns when the trial has passed."""
+    trial.rewind_generators = seeds.snapshot(trial.meter.gpus.backend)
     for name, length in trial.config.phases.items():
         if (
             trial.report.settled

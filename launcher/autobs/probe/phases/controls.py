@@ -28,6 +28,7 @@ class Controls:
     expects_more: Callable[[], bool]  # Whether an allocation is known to be still to come.
     phase: Phase = Phase.WARM_UP
     is_timing: bool = False  # Nothing is then measured inside a step.
+    rewind_generators: Callable[[], None] = lambda: None  # To their states after the first step.
     _began: float = 0.0
 
     def begin(self, phase: Phase) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 from autobs.core import noise
 from autobs.core.protocol import Objective, Reading
-from autobs.probe import seeds
 from autobs.probe.data.loader_state import LoaderState
 from autobs.probe.phases.controls import Controls
 
@@ -22,7 +21,7 @@ _LEAST_STEPS = 3
 def read(trial: Controls, length: int) -> Iterator[None]:
     """It ends early once the loss is steady."""
     repeated, readings = _feed(trial), list[Reading]()
-    seeds.sow("objective")  # Two trials of one size then draw the same noise.
+    trial.rewind_generators()  # Two trials of one size then draw the same noise.
     yield  # The script may have fetched a batch ahead.
     trial.gradients.clear()
     trial.gradients.is_reading, batches = True, 0
