@@ -247,3 +247,24 @@ ENDLESS = """
 def test_the_length_is_found_without_an_ordinary_loader(plain, setup):
     plan = plan_of(plain, setup=setup)
     assert (plan["batch_size"], plan["default_total_steps"], plan["total_steps"]) == (32, 2048, 1024)
+
+
+IN_AN_OBJECT = """
+    class Trainer:
+        def __init__(self): self.step, self.tokens, self.total = 0, 0, args.iters or args.epochs * len(loader)
+        def train(self):
+            while True:
+                for x in loader:
+                    F.mse_loss(model(x), x).backward(); optimizer.step(); optimizer.zero_grad()
+                    self.step += 1; self.tokens += x.numel()
+                    if {end}: raise SystemExit
+    Trainer().train()
+"""
+
+
+@slow
+@pytest.mark.parametrize("end", ["self.step >= self.total", "self.tokens >= args.budget"])
+def test_the_length_is_found_from_a_counter_in_an_object(plain, end):
+    plan = plan_of(plain, options={"iters": 0, "budget": 4096 * 32}, setup=IN_AN_OBJECT.format(end=end))
+    assert (plan["batch_size"], plan["default_total_steps"], plan["total_steps"]) == (16, 4096, 2048)
+    assert not any(word.startswith(("--budget", "--epochs")) for word in script_args(plan))

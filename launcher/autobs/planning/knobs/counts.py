@@ -40,6 +40,7 @@ class Count:
     follows: bool = False  # With no setting: whether the script moves it with the batch, as far as the trials tell.
     has_stayed: bool = False  # A trial has shown that it does not.
     name: str = ""
+    sources: tuple[str, ...] = ()  # With no setting: the names that it comes from.
 
     @property
     def label(self) -> str:
@@ -106,19 +107,20 @@ def _count(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Evidenc
     if setting:
         role = next(filter(None, (each.role_of(setting) for each in telling)), Role.STEPS)
         steps = (setting.value or 0) / (own_accum if role is Role.BATCHES else 1)
-        return Count(_kind(seen, setting), steps, setting, role, use.place)
+        return Count(_kind(seen, is_a_setting=True), steps, setting, role, use.place)
     role = Role.BATCHES if telling and all(each.count.rate == each.accum for each in telling) else Role.STEPS
-    kind, at_first = _kind(seen, None), first.count.steps * first.growth
+    is_named = any(_is_named_by(each, use.names) for each in evidence.settings)
+    kind, at_first = _kind(seen, is_a_setting=counts_samples and is_named), first.count.steps * first.growth
     has_stayed = any(
         abs(each.count.steps * each.growth - at_first) > 0.1 * at_first + _SLACK * max(each.growth, first.growth)
         for each in seen
     )
     # A limit that comes from no setting is a constant, until a trial shows otherwise.
-    is_derived = kind not in (Kind.BUDGET, Kind.DOUBT) or any(_is_named_by(s, use.names) for s in evidence.settings)
+    is_derived = kind not in (Kind.BUDGET, Kind.DOUBT) or is_named
     growths = {each.growth / (each.accum if role is Role.BATCHES else 1) for each in seen}
     follows = not has_stayed and (counts_samples or is_derived or len(growths) > 1)
     steps = at_first if follows else first.count.steps * (first.accum / own_accum if role is Role.BATCHES else 1)
-    return Count(kind, steps, None, role, use.place, follows, has_stayed)
+    return Count(kind, steps, None, role, use.place, follows, has_stayed, sources=use.names)
 
 
 def _setting_of(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Evidence) -> Setting | None:
@@ -138,7 +140,7 @@ def _setting_of(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Ev
     return identify(Clues(Role.STEPS, [[each] for each in (*named, *alike)], follows), evidence.trials).chosen
 
 
-def _kind(seen: Sequence[_Seen], setting: Setting | None) -> Kind:
+def _kind(seen: Sequence[_Seen], is_a_setting: bool) -> Kind:
     use, report = seen[0].count.use, seen[0].trial.report
     has_ended = any(each.trial.final_threshold == use.place and each.trial.report.has_ended for each in seen)
     if use.usage is Usage.INTERVAL:
@@ -158,7 +160,7 @@ def _kind(seen: Sequence[_Seen], setting: Setting | None) -> Kind:
     # The source does not say whether it is checked at each step, or only between epochs.
     checked = [each for each in report.uses if each.usage is Usage.THRESHOLD and each.names == use.names]
     at_each_step = not checked or any(count.use in checked for count in seen[0].trial.step_counts)
-    return Kind.BUDGET if setting and at_each_step else Kind.DOUBT
+    return Kind.BUDGET if is_a_setting and at_each_step else Kind.DOUBT
 
 
 def _by_name(settings: Sequence[Setting], role: Role, own_accum: int, trials: Sequence[Trial]) -> Iterator[Count]:

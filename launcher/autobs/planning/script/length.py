@@ -62,12 +62,13 @@ def find_length(
         found = schedule.of_kind(kind)
         return tuple(c for c in found if c.setting or kind is Kind.BUDGET or abs(c.steps - (per_epoch or -9)) > 1)
 
-    epoch_lengths, budgets = of_kind(Kind.EPOCH_LENGTH), of_kind(Kind.BUDGET)
+    epoch_lengths, budgets, doubts = map(of_kind, (Kind.EPOCH_LENGTH, Kind.BUDGET, Kind.DOUBT))
     has_inner_loop = bool(epoch_lengths) and not evidence.first.loader
     counted = {size: seen for size, trial in tried if (seen := counters.epochs_of(trial.report, has_inner_loop))}
     epochs = _epochs(evidence, *(counted.get(schedule.default_size) or next(iter(counted.values()), (0, ()))))
     # A total that the script computes from its epochs is no budget of its own.
-    totals = {each: number for each in budgets if (number := _in_epochs(each, per_epoch, evidence))}
+    limits = (*budgets, *(each for each in doubts if each.place))
+    totals = {each: number for each in limits if (number := _in_epochs(each, per_epoch, evidence))}
     if totals and not (epochs and epochs.is_proven):
         epochs = _epochs(evidence, min(totals.values()), ("epochs",))
     budgets = tuple(each for each in budgets if each not in totals) or _last_step(evidence, epoch_lengths)
@@ -80,7 +81,7 @@ def find_length(
         epochs = None  # Some scripts derive their epochs from the budget. These never end before it.
     if epochs:
         epochs_at = {size: number for size, number in epochs_at.items() if number > math.ceil(epochs.number)}
-    found = Length(epochs, epochs_at, epoch_lengths, budgets, of_kind(Kind.DOUBT))
+    found = Length(epochs, epochs_at, epoch_lengths, budgets, tuple(each for each in doubts if each not in totals))
 
     told = evidence.options.default_total_steps
     if not told or (found.is_proven and found.steps(schedule.default_size, per_epoch, lambda c: round(c.steps))):
@@ -113,6 +114,8 @@ def _in_epochs(budget: Count, per_epoch: int | None, evidence: Evidence) -> floa
     # Scripts round the steps of an epoch either way.
     named = [each.value or 0 for each in evidence.settings if names.are_the_epochs(each.names)]
     near = [number for number in named if abs(number * per_epoch - budget.steps) <= number + 1]
+    if budget.kind is Kind.DOUBT:  # A limit of the loop counts only if the script has derived it from its epochs.
+        return near[0] if near and names.are_the_epochs(budget.sources) else 0
     return near[0] if near else budget.steps / per_epoch if budget.steps % per_epoch == 0 else 0
 
 
