@@ -50,6 +50,7 @@ class Project:
         self.preloaded = ()  # More modules for the zygote to import, or None to do without it.
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self.env |= {"HOME": str(self.home), "TMPDIR": str(temp), "CUDA_VISIBLE_DEVICES": ""}
+        self.env.setdefault("SLURM_CONF", os.devnull)  # Without it, SLURM's programs would ask DNS for a cluster.
         self.env["AUTOBS_GOAL"] = "largest"  # Most tests are of the search for memory, and their runs are short.
         self.env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": "1"}
 

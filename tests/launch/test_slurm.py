@@ -77,14 +77,14 @@ def test_two_jobs_on_the_same_nodes_one_with_a_smaller_node(project, submit):
 
 def test_a_requeued_job_is_warned_and_keeps_its_plan(project, submit):
     step = """
-        if step == 100 and "SLURM_RESTART_COUNT" not in os.environ:
+        if step == 200 and "SLURM_RESTART_COUNT" not in os.environ:
             signal.signal(signal.SIGUSR1, lambda *_: open(f"saved{rank}", "w"))
             open(f"running{rank}", "w")
             while True:
                 signal.pause()
     """
     project.toy(top="import signal", step=step)
-    job = submit("requeue", *UP_TO_32, "--no-cache", "--", "--samples", 8192, sbatch=["--gpus-per-node=1"])
+    job = submit("requeue", *UP_TO_32, "--no-cache", "--", "--samples", 16384, sbatch=["--gpus-per-node=1"])
     wait_for(lambda: "trial 1" in job.log)
     project.run("scancel", "--signal=USR1", job.id)  # During the search.
     wait_for(lambda: len(list(project.root.glob("running*"))) == 2)
@@ -100,12 +100,12 @@ def test_a_task_for_each_gpu_agrees_on_one_plan_and_keeps_it_over_a_requeue(proj
     step = """
         if rank == 3 and size > 9:
             run_out_of_memory()
-        if step == 100 and "SLURM_RESTART_COUNT" not in os.environ:
+        if step == 200 and "SLURM_RESTART_COUNT" not in os.environ:
             open(f"running{rank}", "w")
             signal.pause()
     """
     project.toy(top=f"import signal\n{FROM_SLURM}", step=step, end=ALL_REDUCE)
-    job = submit("task-per-gpu", "--samples", 8192, command=("--max-batch-size", 10, "python", "train.py"))
+    job = submit("task-per-gpu", "--samples", 16384, command=("--max-batch-size", 10, "python", "train.py"))
     wait_for(lambda: len(list(project.root.glob("running*"))) == 4)
     project.run("scontrol", "requeue", job.id)
     done = job.end()

@@ -46,7 +46,7 @@ def config_for(step: Try, script: Script | None, options: Options, climb: ClimbC
         Phase.FIXED_PERIODS: 1000,
         # At most this many batches, which the loader's workers had made ahead.
         Phase.PREFETCHED: 64,
-        # On ordinary batches, for the wait for data and the forecast. Quick steps that vary go on for a second.
+        # On ordinary batches, for the wait for data and the forecast. It takes at least 24 batches.
         Phase.TIMING: TIMED_STEPS,
         # Past this many thresholds before the run's end, such as that of a warm-up. Each takes 4 steps.
         Phase.THRESHOLDS: 8,

@@ -1,17 +1,15 @@
 """The phases that time ordinary steps. Nothing is measured inside these steps."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Iterator
 
 import psutil
 
-from autobs.core import noise
 from autobs.probe.phases.controls import Controls
 
-# Quick steps that vary are timed for longer. They stop short of the end of an epoch or of the run.
-_PRECISION, _MOST_SECONDS, _MOST_STEPS, _STEPS_TO_SPARE = 0.03, 1.0, 100, 24
+_LEAST_BATCHES = 24  # Quick steps vary, and workers deliver in bursts.
+_STEPS_TO_SPARE = 24  # The further steps stop short of the end of an epoch or of the run.
 
 
 def use_up_prefetched(trial: Controls, length: int) -> Iterator[None]:
@@ -24,22 +22,12 @@ def use_up_prefetched(trial: Controls, length: int) -> Iterator[None]:
 
 def time_steps(trial: Controls, length: int) -> Iterator[None]:
     """It goes on until each worker has given two batches."""
-    first, last = (
-        len(trial.report.steps),
-        trial.batches + (trial.loaders.main.queued_batches if trial.loaders.main else 0),
-    )
-
-    def wants_more() -> bool:
-        seconds = [step.run_seconds for step in trial.report.steps[first:]]
-        is_noisy = noise.standard_error(seconds) > _PRECISION * statistics.fmean(seconds)
-        is_short = trial.batches < last or (is_noisy and sum(seconds) < _MOST_SECONDS)
-        return is_short and len(seconds) < _MOST_STEPS and trial.steps_left > _STEPS_TO_SPARE
-
+    last = trial.batches + max(trial.loaders.main.queued_batches if trial.loaders.main else 0, _LEAST_BATCHES)
     worked, began = _cpu_seconds(), time.perf_counter()
     with _undisturbed(trial):
         for _ in range(length):
             yield
-        while not trial.any_rank(not wants_more()):
+        while not trial.any_rank(trial.batches >= last or trial.steps_left <= _STEPS_TO_SPARE):
             yield
     seconds = time.perf_counter() - began
     trial.reporter.update(busy_cpus=max(_cpu_seconds() - worked, 0) / seconds)
