@@ -57,6 +57,7 @@ def test_the_first_failure_ends_all_ranks_and_is_the_cause(project):
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_a_hang_ends_at_the_timeout_and_says_where(project):
     project.toy(top="import time", setup="def wait_for_godot(): time.sleep(1e6)", step="if step: wait_for_godot()")
     error = project.error("train.py", "--trial-timeout", 2)

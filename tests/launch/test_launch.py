@@ -97,6 +97,7 @@ def test_a_trial_counts_the_libraries_that_were_imported_for_it(project):
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_a_module_in_torchruns_order_with_its_options(project):
     project.toy("tasks/train.py", top="from . import sibling", options="parser.add_argument('--log')")
     project.write("tasks/sibling.py", "")

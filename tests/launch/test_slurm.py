@@ -47,7 +47,8 @@ def submit(project):
     (project.root / "kept").mkdir()
     jobs = []
     yield lambda *args, **options: jobs.append(Job(project, *args, **options)) or jobs[-1]
-    project.run("scancel", *(job.id for job in jobs))
+    for job in jobs:
+        project.run("scancel", job.id)
 
 
 def test_one_node(project, submit):
@@ -84,7 +85,7 @@ def test_a_requeued_job_is_warned_and_keeps_its_plan(project, submit):
                 signal.pause()
     """
     project.toy(top="import signal", step=step)
-    job = submit("requeue", *UP_TO_32, "--no-cache", "--", "--samples", 16384, sbatch=["--gpus-per-node=1"])
+    job = submit("requeue", *UP_TO_32, "--no-cache", "--", "--samples", 16000, sbatch=["--gpus-per-node=1"])
     wait_for(lambda: "trial 1" in job.log)
     project.run("scancel", "--signal=USR1", job.id)  # During the search.
     wait_for(lambda: len(list(project.root.glob("running*"))) == 2)
@@ -105,7 +106,7 @@ def test_a_task_for_each_gpu_agrees_on_one_plan_and_keeps_it_over_a_requeue(proj
             signal.pause()
     """
     project.toy(top=f"import signal\n{FROM_SLURM}", step=step, end=ALL_REDUCE)
-    job = submit("task-per-gpu", "--samples", 16384, command=("--max-batch-size", 10, "python", "train.py"))
+    job = submit("task-per-gpu", "--samples", 16000, command=("--max-batch-size", 10, "python", "train.py"))
     wait_for(lambda: len(list(project.root.glob("running*"))) == 4)
     project.run("scontrol", "requeue", job.id)
     done = job.end()
@@ -180,11 +181,11 @@ def test_a_step_from_an_interactive_shell(project, submit):
 
 
 def test_the_printed_lines_make_a_job_that_finishes_and_a_shorter_one_is_warned(project, submit):
-    project.toy(step="'_AUTOBS_RANK' in os.environ and __import__('time').sleep(0.2)")
+    project.toy(step="'_AUTOBS_RANK' in os.environ and __import__('time').sleep(0.05)")
     line = ("train.py", "--goal", "fit", "--plan", "p.json")
-    lines = re.findall(r"(?m)^#SBATCH.*", project.launch(*line, "--dry-run", "--", "--epochs", 8).err)
+    lines = re.findall(r"(?m)^#SBATCH.*", project.launch(*line, "--dry-run", "--", "--epochs", 30).err)
     project.write(
-        "job.sbatch", "\n".join(["#!/bin/bash", *lines, f"srun autobs-launch {' '.join(line)} -- --epochs 8\n"])
+        "job.sbatch", "\n".join(["#!/bin/bash", *lines, f"srun autobs-launch {' '.join(line)} -- --epochs 30\n"])
     )
     for name, shorter in (("whole", ()), ("short", ("--time=2",))):
         project.run("sbatch", "--wait", f"--output={name}", *shorter, "job.sbatch")

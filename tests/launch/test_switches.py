@@ -205,6 +205,7 @@ def slow_loading(sample="rows[index % 256] + torch.randn(4)", kind="Dataset"):
     return {"setup": SLOW.format(sample=sample, kind=kind), "step": "time.sleep(0.03)"}
 
 
+@pytest.mark.slow
 def test_workers_are_raised_if_the_loop_waits(plain):
     plan = plan_of(plain, **slow_loading())
     ((role, setting, default, value),) = (each.values() for each in plan["switches"])

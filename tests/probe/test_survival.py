@@ -62,6 +62,7 @@ def test_samples_of_one_shape_are_not_scanned(project):
     assert outcomes(project.plan("train.py", "--goal", "fit")) == [(8, "fits")]
 
 
+@pytest.mark.slow
 def test_evaluation_with_the_training_size_limits_it(project):
     project.toy(options=EVALUATION_OPTION, step="assert len(loader) == -(-50_000 // size)", epoch_end=EVALUATION)
     assert project.plan("train.py", "--nproc", 2, *UP_TO_32, "--", "--samples", 100_000)["batch_size"] == 20
