@@ -91,7 +91,7 @@ def test_checkpointing_stays_if_a_longer_batch_may_come(plain):
         data = Stream()
     """
     plan = plan_of(plain, ON, setup=setup)
-    assert (plan["switches"], len(plan["trials"])) == ([], 1)
+    assert plan["switches"] == [] and not any(ON in trial["detail"] for trial in plan["trials"])
 
 
 @slow

@@ -108,8 +108,8 @@ class CommandInbox(Inbox):
 
     def _with_what_it_was_handed(self, name: int) -> Report:
         """Under multiprocessing, the parent has parsed the arguments and read the config."""
-        report = self._latest[name]
-        if not (parent := self.parents.get(name)) or parent not in self._latest:
+        report = self._latest.get(name, Report())  # A fork server in between has nothing to report.
+        if not (parent := self.parents.get(name)):
             return report
         theirs = self._with_what_it_was_handed(parent)
         return replace(

@@ -13,7 +13,7 @@ from autobs.probe.training.evaluation import Evaluation
 from autobs.probe.training.param_groups import ParamGroups
 from autobs.probe.watching.schedulers import Schedulers
 
-# These may take hundreds of steps, and say nothing new about the schedule.
+# These may take hundreds of steps, and show no new use of a number.
 _LONG_PHASES = (
     Phase.CLIMB,
     Phase.SHAPES,
@@ -23,6 +23,7 @@ _LONG_PHASES = (
     Phase.EPOCH_COUNT,
     Phase.LATER_EPOCHS,
 )
+_SKIPPING_PHASES = (Phase.EPOCH_COUNT, Phase.LATER_EPOCHS)  # Any other may hold the learning rate's peak.
 _STEPS_FOR_A_SCHEDULER = 3
 
 
@@ -77,7 +78,7 @@ class Recorder:
                 phase=trial.phase,
                 epoch=trial.report.epochs,
                 optimizer=optimizer,
-                lrs=self.groups.lrs if is_brief else (),
+                lrs=() if trial.phase in _SKIPPING_PHASES else self.groups.lrs,
                 seconds=seconds,
                 run_seconds=run_seconds,
                 peak_bytes=0 if trial.phase is Phase.CLIMB else self._peak(),
