@@ -19,7 +19,7 @@ def test_it_says_why_and_where_a_passing_trials_output_is(project):
 @pytest.mark.slow
 def test_it_explains_a_search_that_fails(project):
     project.toy(step="assert size == 8")
-    assert "--batch-size (8): the likeliest" in project.error("train.py", "--explain", "--max-batch-size", 4)
+    assert "--batch-size (8): chosen" in project.error("train.py", "--explain", "--max-batch-size", 4)
 
 
 @pytest.mark.slow
