@@ -1,7 +1,6 @@
 """Compares each plan's forecast with its whole run, and prints the table of docs/benchmarks.md."""
 
 import argparse
-import contextlib
 import json
 import os
 import re
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+from scale import host_bytes
 
 LAUNCH = str(Path(sys.executable).with_name("autobs-launch"))
 SCRIPTS = Path(__file__).resolve().parent.parent
@@ -27,15 +27,6 @@ def on_the_cpu() -> dict[str, str]:
         "bound by its loader": "benchmarks/cpu_jobs.py --effort 40 --workers 1",
         "a third is evaluation": "benchmarks/cpu_jobs.py --held-out 49152",
     }
-
-
-def host_bytes(process: psutil.Process) -> int:
-    """Each shared page counts once, split among the processes that map it."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for each in (process, *process.children(recursive=True)):
-            total += each.memory_full_info().pss
-    return total
 
 
 def row(name: str, line: str, variables: dict[str, str]) -> str:
