@@ -281,9 +281,7 @@ class FakeScript:
         budget /= run.accum if self.budget_counts_batches else 1
         warm_up, seconds = self.warm_up_length(candidate), run.accum * self.seconds(run.size)
         taken = tuple(
-            replace(
-                step, lrs=tuple(lr * min(number / warm_up, 1) for lr in run.lrs), seconds=seconds, run_seconds=seconds
-            )
+            replace(step, lrs=tuple(lr * min(number / warm_up, 1) for lr in run.lrs), seconds=seconds)
             for number, step in enumerate(steps, 1)
             if number <= budget and step.epoch <= epochs
         )

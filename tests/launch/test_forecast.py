@@ -32,10 +32,8 @@ def with_work(is_due, **habits):
     class Evaluates(FakeScript):
         def report(self, candidate, config):
             seen = super().report(candidate, config)
-            steps = [*seen["steps"], Step(1, phase=Phase.PERIODIC_WORK, run_seconds=0.32, epoch=seen["epochs"])]
-            steps = [
-                type(s)(**vars(s) | {"run_seconds": 100.32, "has_evaluated": True}) if is_due(s) else s for s in steps
-            ]
+            steps = [*seen["steps"], Step(1, phase=Phase.PERIODIC_WORK, seconds=0.32, epoch=seen["epochs"])]
+            steps = [type(s)(**vars(s) | {"seconds": 100.32, "has_evaluated": True}) if is_due(s) else s for s in steps]
             checks = tuple(Sighting(step, 1, 500, step) for step in range(1, 6))
             every = [Use("train.py:9", Usage.INTERVAL, ("eval_every",), checks)] * habits["has_an_interval"]
             return seen | {"steps": tuple(steps), "uses": (*seen["uses"], *every), "evaluated": True}

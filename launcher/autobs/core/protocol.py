@@ -257,8 +257,7 @@ class Step:
     epoch: int = 1  # However early the trial ended those before it.
     optimizer: int = 0  # It rises when another optimizer takes over.
     lrs: tuple[float, ...] = ()  # For each parameter group. It is 0 for one that has not stepped.
-    seconds: float = 0.0
-    run_seconds: float = 0.0  # In the real run: with the whole of an evaluation, and without the probe's own work.
+    seconds: float = 0.0  # In the real run: with the whole of an evaluation, and without the probe's own work.
     waited: float = 0.0  # The part of them in which the training loader was making a batch.
     has_evaluated: bool = False
     peak_bytes: int = 0  # The most so far.
@@ -311,6 +310,7 @@ class Scan:
     seen: int
     total: int | None
     varies: bool = True  # If not, only a collate function that pads suggests that they differ.
+    ran_out_of_time: bool = False  # On a faster machine it would have measured more.
 
 
 @dataclass(frozen=True)

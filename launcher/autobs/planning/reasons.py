@@ -87,6 +87,11 @@ class Reason(enum.Enum):
         "to allow more, raise --trial-timeout, or pad the batches to one shape",
     )
 
+    SLOW_SAMPLES = (
+        "samples that load too slowly for the trials to find the largest",
+        "to allow more, raise --trial-timeout",
+    )
+
     def __new__(cls, *_: str) -> "Reason":
         reason = object.__new__(cls)
         reason._value_ = len(cls.__members__)
@@ -116,4 +121,5 @@ class Limit:
     @property
     def may_lift(self) -> bool:
         """Whether it may be gone at the next launch, which a trial of the answer would not show."""
-        return self.reason in (Reason.TIMEOUT, Reason.OTHER_MEMORY, Reason.UNREACHED_WORK, Reason.UNSEEN_SHAPES)
+        for_time = (Reason.TIMEOUT, Reason.UNREACHED_WORK, Reason.UNSEEN_SHAPES, Reason.SLOW_SAMPLES)
+        return self.reason in (*for_time, Reason.OTHER_MEMORY)

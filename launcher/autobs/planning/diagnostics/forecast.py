@@ -67,14 +67,14 @@ def _whole_run(script: Script, numbers: Candidate, trial: Trial) -> float | None
 
 def _training(trial: Trial, steps: float, epochs: float) -> float:
     """The steps, and the work between them at the periods that the trial saw."""
-    report, ordinary = trial.report, statistics.fmean(step.run_seconds for step in trial.timed_steps)
+    report, ordinary = trial.report, statistics.fmean(step.seconds for step in trial.timed_steps)
     recorded = [step for step in report.steps[1:] if step.phase is not Phase.CLIMB]
     # The first steps may compile.
     seconds = steps * ordinary + sum(
-        max(step.run_seconds - ordinary, 0) for step in recorded if step.phase is Phase.WARM_UP
+        max(step.seconds - ordinary, 0) for step in recorded if step.phase is Phase.WARM_UP
     )
     # Intervals of epochs were due at one of these ends. Each other one has only the work of every epoch.
-    ends = [max(step.run_seconds - ordinary, 0) for step in recorded if step.opens_epoch] or [report.final_seconds]
+    ends = [max(step.seconds - ordinary, 0) for step in recorded if step.opens_epoch] or [report.final_seconds]
     gaps = [use.sightings[-1].number for use in report.uses if use.usage in _PERIODS and use.follows_the_epochs]
     rare = (max(ends) - min(ends)) / min(gaps) if gaps else 0
     seconds += math.floor(epochs) * ((min(ends) if gaps else statistics.median_low(ends)) + rare)
@@ -82,7 +82,7 @@ def _training(trial: Trial, steps: float, epochs: float) -> float:
         step for step in recorded if not step.opens_epoch and (step.has_evaluated or step.phase is Phase.PERIODIC_WORK)
     )
     if period := _period(trial):
-        seconds += steps // period * max((step.run_seconds - ordinary for step in between), default=0)
+        seconds += steps // period * max((step.seconds - ordinary for step in between), default=0)
     return seconds
 
 
@@ -95,7 +95,7 @@ def _period(trial: Trial) -> float | None:
 
 
 def _spread(trial: Trial) -> float:
-    seconds = [step.run_seconds for step in trial.timed_steps]
+    seconds = [step.seconds for step in trial.timed_steps]
     error = statistics.pstdev(seconds) / math.sqrt(len(seconds)) / max(statistics.fmean(seconds), 1e-9)
     return max(_LEAST_SPREAD, 1 + error)
 

@@ -35,7 +35,7 @@ def _gaps(script: Script, trial: Trial) -> Iterator[str]:
         yield "memory was still rising when the trial ended, as with a leak that more --trial-steps would show"
     if (scan := report.scan) and scan.seen != scan.total:
         seen = f"only {scan.seen:,} of {scan.total:,} were measured" if scan.total else "cannot be scanned"
-        sign = "samples differ in size" if scan.varies else "the collate function pads its samples"
+        sign = "samples differ in size" if scan.varies else "the collate function may pad its samples"
         yield f"{sign} and {seen}, so a larger batch may come"
 
 

@@ -27,6 +27,8 @@ def of_a_larger_size(space: Space) -> Limit | None:
             return Reason.UNREACHED_WORK(trial.unreached_work[0])
         if trial.saw_too_few_shapes:
             return Reason.UNSEEN_SHAPES()
+        if trial.report.scan and trial.report.scan.ran_out_of_time:
+            return Reason.SLOW_SAMPLES()
     if _may_generate_more(script):
         return Reason.GENERATES()
     if (full := space.total or space.full_size) == script.batch.default:

@@ -21,7 +21,7 @@ def waiting_share(trial: Trial) -> float:
     steps = trial.timed_steps
     waited, share = sum(step.waited for step in steps), 0.0
     if steps and waited > _LEAST_WAIT_SECONDS * sum(step.batches for step in steps):
-        share = waited / sum(step.run_seconds for step in steps)
+        share = waited / sum(step.seconds for step in steps)
     return min(share, 0.99) if share > _WORTHWHILE_SHARE else 0.0
 
 

@@ -18,16 +18,7 @@ _LISTS = (
     "closed_configs", "held_hosts", "created_kept_paths", "shards",
 )  # fmt: skip
 _AMOUNTS = ("model_calls", "worker_bytes", "private_bytes", "library_bytes", "busy_cpus", "final_seconds")
-_MOST_IN_A_STEP = (
-    "seconds",
-    "run_seconds",
-    "waited",
-    "has_evaluated",
-    "peak_bytes",
-    "inputs",
-    "allocated_bytes",
-    "evaluations",
-)
+_MOST_IN_A_STEP = ("seconds", "waited", "has_evaluated", "peak_bytes", "inputs", "allocated_bytes", "evaluations")
 
 
 def merge(reports: Sequence[Report], lead: Report) -> Report:
@@ -46,7 +37,7 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         memory=lead.memory if lead_ran_short and lead.memory else fullest,
         steps=tuple(_worst_step(index, lead, reports) for index in range(len(lead.steps))),
         climb=_merge_climbs([report.climb for report in (lead, *reports) if report.climb.has_begun]),
-        scan=max(scans, key=lambda scan: scan.seen, default=None),
+        scan=max(scans, key=lambda scan: (scan.ran_out_of_time, scan.seen), default=None),
         data_keys=tuple(key for report in reports for key in report.data_keys),
         gpus_used=tuple(gpus for report in reports for gpus in report.gpus_used),
         **of_any_rank,

@@ -69,7 +69,7 @@ class Trial:
     @property
     def step_seconds(self) -> float | None:
         """Workers deliver their batches in bursts, so it is the mean."""
-        return statistics.fmean(step.run_seconds for step in self.timed_steps) if self.timed_steps else None
+        return statistics.fmean(step.seconds for step in self.timed_steps) if self.timed_steps else None
 
     @cached_property
     def news(self) -> list[tuple[int, Step]]:

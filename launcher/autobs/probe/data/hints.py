@@ -3,19 +3,17 @@
 import contextlib
 import heapq
 import os
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import Subset
 
 _FROM_EACH_LIST = 8
-_SECONDS = 0.5
+_MOST_ENTRIES, _MOST_FILES = 300_000, 10_000  # A file's size may have to come from a network disk.
 
 
 def likely_largest(dataset: Any) -> list[int]:
     """Its ends, since it may be sorted, and the largest entries of each list that has one entry for each sample."""
-    ends, deadline = [0, len(dataset) - 1], time.monotonic() + _SECONDS
     inner: Any = dataset
     places: Sequence[int] = range(len(dataset))
     while isinstance(inner, Subset):
@@ -24,21 +22,28 @@ def likely_largest(dataset: Any) -> list[int]:
     lists += [each for each in getattr(inner, "__dict__", {}).values() if getattr(each, "ndim", None) == 1]
     found = []
     for entries in (each for each in lists if len(each) == len(inner)):
-        weights = []
-        for index, place in enumerate(places):
-            if time.monotonic() > deadline:
-                break
-            weights.append((_weight(entries[place]), index))
+        most = _MOST_FILES if any(map(_is_a_file, _parts(entries[0]))) else _MOST_ENTRIES
+        weights = ((sum(map(_weight, _parts(entries[place]))), index) for index, place in enumerate(places[:most]))
         found += [index for _, index in heapq.nlargest(_FROM_EACH_LIST, weights)]
-    return list(dict.fromkeys((*found, *ends)))
+    return list(dict.fromkeys((*found, 0, len(dataset) - 1)))
+
+
+def _parts(entry: Any) -> Iterator[Any]:
+    if isinstance(entry, dict | tuple):
+        for part in entry.values() if isinstance(entry, dict) else entry:
+            yield from _parts(part)
+    else:
+        yield entry
+
+
+def _is_a_file(entry: Any) -> bool:
+    return isinstance(entry, os.PathLike) or (isinstance(entry, str) and "." in entry[-6:] and os.path.isfile(entry))
 
 
 def _weight(entry: Any) -> float:
     """The size of the file that it names, or else its length or its value."""
     with contextlib.suppress(OSError, TypeError, ValueError, RuntimeError):
-        if isinstance(entry, os.PathLike) or (isinstance(entry, str) and "." in entry[-6:] and os.path.isfile(entry)):
+        if _is_a_file(entry):
             return os.path.getsize(entry)
-        if isinstance(entry, dict | tuple):
-            return sum(map(_weight, entry.values() if isinstance(entry, dict) else entry))
         return float(entry) if getattr(entry, "ndim", None) == 0 or isinstance(entry, int | float) else len(entry)
     return 0

@@ -145,9 +145,10 @@ class LoaderState:
 
     @property
     def scanned(self) -> Scan | None:
+        shares, is_late = self._shares, any(share.ran_out_of_time for share in self._shares or ())
         # If they differ only a little, what is padded is too small to matter.
-        if self._shares and ((varies := self._varies_much) or (self._pads and not scan.vary(self._shares))):
-            return Scan(sum(share.seen for share in self._shares), len(self.loader.dataset), varies)
+        if shares and (is_late or self._varies_much or (self._pads and not scan.vary(shares))):
+            return Scan(sum(share.seen for share in shares), len(self.loader.dataset), self._varies_much, is_late)
         sizes = sorted(self._batch_bytes)[1:]  # A last batch may be short.
         return Scan(0, None) if sizes and differ(sizes[0], sizes[-1]) else None
 
@@ -158,7 +159,7 @@ class LoaderState:
         code = getattr(collate if inspect.isroutine(collate) else type(collate).__call__, "__code__", None)
         return any("pad" in name.lower() for name in (type(collate).__name__, *(code.co_names if code else ())))
 
-    def worst_batch(self, tick: Callable[[], None]) -> Any | None:
+    def worst_batch(self, has_time: Callable[[], bool]) -> Any | None:
         """A full batch of the largest samples, through the script's own collate function."""
         loader, facts = self.loader, self.describe()
         if isinstance(loader.dataset, IterableDataset) or not (facts and facts.dataset_size):
@@ -169,7 +170,7 @@ class LoaderState:
         with contextlib.suppress(Exception):
             if self._shares is None:
                 self._shares = []
-                self._shares = scan.scan(loader.dataset, self._scan_name, self._seconds_if_alike(), tick)
+                self._shares = scan.scan(loader.dataset, self._scan_name, self._share_if_alike(), has_time)
                 self._varies_much = scan.vary_much(self._shares)
         if not (self._shares and scan.vary(self._shares)):
             return None
@@ -202,11 +203,11 @@ class LoaderState:
             return self._fetch(indices)
         return None  # Some datasets take only their sampler's own keys, or work only inside a worker.
 
-    def _seconds_if_alike(self) -> float:
-        """How long to look for a rare long sample. torch's own collate function could not stack one with the rest."""
+    def _share_if_alike(self) -> float:
+        """How far to look for a rare long sample. torch's own collate function could not stack one with the rest."""
         if self.loader.collate_fn is default_collate:
             return 0
-        return scan.BUDGET_SECONDS if self._pads else scan.BUDGET_SECONDS / 5
+        return 1 if self._pads else 0.2
 
     def short_batch(self) -> Any | None:
         """A batch as short as the epoch's last, if that is short."""

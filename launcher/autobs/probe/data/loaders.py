@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from autobs.core.protocol import Shard, Step
+from autobs.core.protocol import Request, Shard, Step
 from autobs.probe import clock
 from autobs.probe.data.loader_state import LoaderState, is_endless
 from autobs.probe.data.repeatable import Repeatable
@@ -27,14 +27,14 @@ class Loaders:
     def __init__(
         self,
         reporter: Reporter,
-        shared_folder: str,
+        request: Request,
         before_draw: Callable[[], None],
         on_draw: Callable[[], None],
         on_held_out: Callable[[LoaderState], None],
     ) -> None:
         self._before_draw, self._on_held_out, self._shards = before_draw, on_held_out, Shards(reporter)
         self._has_cut_training = False
-        self._reporter, self._shared_folder, self._on_draw = reporter, shared_folder, on_draw
+        self._reporter, self._request, self._on_draw = reporter, request, on_draw
         self._states: list[LoaderState] = []
         self._state_of: weakref.WeakKeyDictionary[Any, LoaderState] = weakref.WeakKeyDictionary()
         self._untrained: set[int] = set()  # The ids of datasets.
@@ -46,7 +46,7 @@ class Loaders:
         self._has_trained_in_step = self._opens_epoch = self._closes_epoch = self._spans_epochs = False
         self._only_inferred = False  # The last batch has been through no forward pass with gradients.
         self.main: LoaderState | None = None  # The training loader whose batches are counted.
-        self.drawing, self.drawing_seconds = 0, 0.0
+        self.is_drawing = False
         self._waited = 0.0  # For the training loaders' own batches, since the last step.
         self._repeatable = Repeatable()
         self.epochs = 0
@@ -140,7 +140,7 @@ class Loaders:
         if loader not in self._state_of:
             name = f"{type(loader.dataset).__name__}.{len(self._states) if not self.main else 'later'}"
             self._state_of[loader] = LoaderState(
-                loader, self._order.get(loader, self._created), os.path.join(self._shared_folder, name)
+                loader, self._order.get(loader, self._created), os.path.join(self._request.shared_folder, name)
             )
             self._states.append(self._state_of[loader])
         self._state_of[iterator] = self._state_of[loader]
@@ -243,7 +243,13 @@ class Loaders:
             is_due = self.wants_worst and not (self.replacement or (self.feeds_short_batch and state.ends_short_next))
         else:
             is_due = state.drawn == self._most_batches(state) - 2 and (state.length or 0) > state.drawn + 2
-        worst = state.worst_batch(self._reporter.tick) if is_due else None
+        deadline = time.monotonic() + self._request.config.patience
+
+        def has_time() -> bool:
+            self._reporter.tick()
+            return time.monotonic() < deadline
+
+        worst = state.worst_batch(has_time) if is_due else None
         return batch if worst is None else worst
 
     def _is_held_out(self, state: LoaderState) -> bool:
@@ -293,14 +299,13 @@ class Loaders:
 
         @around(base, "__next__", needed_to="try the worst batch or reach the evaluation")
         def _drawn(fetch: Hook, iterator: Any) -> Any:
-            if self.drawing or iterator not in self._state_of:  # One loader may read from another.
+            if self.is_drawing or iterator not in self._state_of:  # One loader may read from another.
                 return fetch(iterator)
-            self.drawing, start = self.drawing + 1, time.perf_counter()
+            self.is_drawing = True
             try:
                 return self._draw(fetch, iterator, self._state_of[iterator])
             finally:
-                self.drawing -= 1
-                self.drawing_seconds += time.perf_counter() - start
+                self.is_drawing = False
 
         for package in ("lightning.pytorch", "pytorch_lightning"):
             when_imported(f"{package}.loops.training_epoch_loop", self._validate_before_cut)

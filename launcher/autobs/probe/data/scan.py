@@ -1,15 +1,15 @@
-"""Finds the largest samples of a dataset, within a time budget.
+"""Finds the largest samples of a dataset. Its budget is in samples, so any machine measures the same ones.
 
 The ranks of a node each measure a share and leave it in a file, for one another and for later trials.
 """
 
 import heapq
 import json
+import math
 import os
 import random
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -17,8 +17,10 @@ from autobs.core.demand import differ
 from autobs.probe.data.hints import likely_largest
 from autobs.probe.data.shapes import measure
 
-BUDGET_SECONDS = 5.0
-_GLANCE_SAMPLES, _GLANCE_SECONDS = 64, 1.0
+# A sample costs the square root of its elements, which roughly follows the time to load it. A rank's budget is then
+# 100,000 short sentences, 20,000 pages of text, 1,000 audio clips or 300 photographs.
+_BUDGET, _LEAST_COST = 500_000, 5
+_GLANCE_SAMPLES, _GLANCE_SHARE = 64, 0.02
 _KEPT = 8192
 
 
@@ -31,6 +33,8 @@ class Findings:
     longest: dict[str, list[int]] = field(default_factory=dict)  # [length, index] for each axis.
     varies: bool = False
     fewest: int = 0  # Elements in a sample.
+    cost: float = 0.0
+    ran_out_of_time: bool = False
 
     def add(self, index: int, elements: int, axes: dict[str, int]) -> None:
         self.varies = self.varies or bool(self.largest and elements != self.largest[0][0])
@@ -41,6 +45,7 @@ class Findings:
             if length != record[0]:
                 self.varies, self.longest[axis] = True, max(record, [length, index])
         self.seen, self.fewest = self.seen + 1, min(self.fewest or elements, elements)
+        self.cost += max(math.sqrt(elements), _LEAST_COST)
 
 
 def worst_indices(shares: Sequence[Findings], count: int) -> list[int]:
@@ -52,43 +57,48 @@ def worst_indices(shares: Sequence[Findings], count: int) -> list[int]:
     return [indices[place % len(indices)] for place in range(count)]
 
 
-def scan(dataset: Any, name: str, seconds_if_alike: float, tick: Callable[[], None]) -> list[Findings]:
-    """The findings of each measured share. `name` is the files' prefix."""
+def scan(dataset: Any, name: str, share_if_alike: float, has_time: Callable[[], bool]) -> list[Findings]:
+    """The findings of each share. Samples that seem alike get `share_if_alike` of the budget. `name` is for files."""
     length, ranks = len(dataset), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if (from_table := _scan_arrow(dataset)) is not None:
         return [from_table]
-    start = time.monotonic()
 
-    def share(label: str, indices: Callable[[], Sequence[int]], if_alike: float, if_varied: float) -> Findings:
-        def has_time() -> bool:
-            return time.monotonic() < start + (if_varied if findings.varies else if_alike)
-
-        path = f"{name}.{length}.{label}"
-        findings = _load(path, dataset) or Findings()
-        if not findings.seen and has_time():
-            for index in indices():
-                findings.add(index, *measure(dataset[index]))
-                tick()
-                if findings.seen >= 4 and not has_time():
-                    break
-            _save(path, findings)
+    def share(label: str, indices: Iterable[int], is_spent: Callable[[Findings], bool]) -> Findings:
+        path, findings = f"{name}.{length}.{label}", Findings()
+        if stored := _load(path, dataset):
+            return stored
+        is_stale = os.path.exists(path)
+        for index in indices:
+            findings.add(index, *measure(dataset[index]))
+            findings.ran_out_of_time = not (is_spent(findings) or has_time())
+            if is_spent(findings) or findings.ran_out_of_time:
+                break
+            # The rank that this share belongs to may finish it first.
+            if not is_stale and findings.seen % 64 == 0 and (stored := _load(path, dataset)):
+                return stored
+        _save(path, findings)
         return findings
 
-    def some(indices: range, count: int) -> Sequence[int]:
-        return random.Random(0).sample(indices, min(count, len(indices)))
+    def shuffled(indices: range, count: int) -> Iterable[int]:
+        """Datasets are often sorted, and the budget may end early."""
+        yield from random.Random(0).sample(indices, min(count, len(indices)))
 
-    def first_look() -> Sequence[int]:
-        return [*(likely_largest(dataset) if seconds_if_alike else ()), *some(range(length), _GLANCE_SAMPLES)]
+    def is_spent(findings: Findings) -> bool:
+        return findings.cost > _BUDGET * (1 if glance.varies or findings.varies else share_if_alike)
 
-    glance = share("glance", first_look, _GLANCE_SECONDS, _GLANCE_SECONDS)
-    own, shares = int(os.environ.get("LOCAL_RANK", 0)), list[Findings]()
-    for part in (*range(own, ranks), *range(own)):
-        indices = range(part, length, ranks)
-        seconds = BUDGET_SECONDS if vary([glance, *shares]) else seconds_if_alike
-        # The order is random, because datasets are often sorted and time may run out.
-        shares.append(share(str(part), lambda of=indices: some(of, 1_000_000), seconds, BUDGET_SECONDS))  # type: ignore[misc]
+    hints = likely_largest(dataset) if share_if_alike else []
+    glance = share(
+        "glance",
+        (*hints, *shuffled(range(length), _GLANCE_SAMPLES)),
+        lambda findings: findings.seen > len(hints) + 3 and findings.cost > _BUDGET * _GLANCE_SHARE,
+    )
+    own = int(os.environ.get("LOCAL_RANK", 0))
+    parts = (*range(own, ranks), *range(own)) if glance.varies or share_if_alike else ()
+    shares = [
+        share(str(part), shuffled(range(part, length, ranks), _BUDGET // _LEAST_COST), is_spent) for part in parts
+    ]
     # The shares hold the glance's samples again, so those do not count.
-    return [replace(glance, seen=0), *(findings for findings in shares if findings.seen)]
+    return [replace(glance, seen=0), *shares]
 
 
 def vary(shares: Sequence[Findings]) -> bool:

@@ -57,6 +57,7 @@ class HostMeter:
         self.ranks = 1  # Those that share the limits.
         self._original_cap = resource.getrlimit(resource.RLIMIT_DATA)
         self._peak = self.workers_bytes = 0
+        self.private_bytes = self.library_bytes = 0  # The peak of what is this process's alone, and the pages of files.
         self._resting: int | None = None
         if not limits.gpus:
             # The cap is loose while libraries load, because they reserve much that they never touch.
@@ -74,17 +75,12 @@ class HostMeter:
     def measure(self, resting: bool, queued_bytes: int) -> Memory:
         now = status()
         files = now.get("RssFile", 0)
-        adjustment = min(max(files, self._inherited), _LIBRARY_PAGES) - files + self.workers_bytes + queued_bytes
+        self.private_bytes, self.library_bytes = now["VmHWM"] - files, min(max(files, self._inherited), _LIBRARY_PAGES)
+        adjustment = self.library_bytes - files + self.workers_bytes + queued_bytes
         self._peak = max(self._peak, now["VmHWM"] + adjustment)
         if resting:
             self._resting = min(now["VmRSS"] + adjustment - queued_bytes, self._resting or self._peak)
         return Memory("CPU", self._peak, self._resting or 0, self.limit, self.budget)
-
-    def shares(self) -> tuple[int, int]:
-        """The peak of what is this process's alone, and the pages of files."""
-        now = status()
-        files = now.get("RssFile", 0)
-        return now["VmHWM"] - files, min(max(files, self._inherited), _LIBRARY_PAGES)
 
     @staticmethod
     def can_restart_peak() -> bool:

@@ -43,14 +43,6 @@ class Meter:
         if with_workers and self._queued():
             self._host.count_workers()
             self._reporter.update(worker_bytes=self._host.workers_bytes + self._queued())
-        if with_workers and not self._is_set_aside:
-            private, library = self._host.shares()
-            self._reporter.update(
-                host_bytes=self._limits.host_bytes // self._host.ranks if self.on_gpu else self._host.limit
-            )
-            self._reporter.update(
-                private_bytes=max(private, self._reporter.report.private_bytes), library_bytes=library
-            )
         memory = self._measure(resting)
         if not self._is_set_aside and (shortage := self._shortage(memory)):
             self._reporter.halt(memory=memory, failure=shortage)
@@ -62,9 +54,6 @@ class Meter:
         self._report(memory)
         self._checked = time.monotonic()
         return memory
-
-    def peak(self, with_workers: bool) -> int:
-        return self.check(with_workers=with_workers).peak_bytes
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -110,7 +99,13 @@ class Meter:
                 memory, resting_bytes=own.resting_bytes, reserved_bytes=own.reserved_bytes, block_bytes=own.block_bytes
             )
         if not self._is_set_aside:
-            self._reporter.update(memory=memory)
+            host, earlier = self._host, self._reporter.report.private_bytes
+            self._reporter.update(
+                memory=memory,
+                private_bytes=max(host.private_bytes, earlier),
+                library_bytes=host.library_bytes,
+                host_bytes=self._limits.host_bytes // host.ranks if self.on_gpu else host.limit,
+            )
 
     def _measure(self, resting: bool) -> Memory:
         on_gpu = self.gpus.measure(resting)
@@ -120,7 +115,8 @@ class Meter:
             self._reporter.update(has_process_group=True, rank=dist.get_rank(), world_size=dist.get_world_size())
             if self._launchers:
                 self._host.ranks = max(dist.get_world_size() // self._launchers, 1)
-        memory = on_gpu or self._host.measure(resting, self._queued())
+        on_host = self._host.measure(resting, self._queued())  # The forecast needs it beside a GPU's too.
+        memory = on_gpu or on_host
         return replace(memory, peak_bytes=max(memory.peak_bytes, self._least_peak))
 
     def _shortage(self, memory: Memory) -> Failure | None:

@@ -137,10 +137,10 @@ class _Climb:
 
     def _step(self) -> Generator[None, None, float]:
         """The seconds of a batch, as they would be if the script's own loader had made it."""
-        loaders, workers = self._trial.loaders, self._main.loader.num_workers
-        drawing, self._fetch_seconds = loaders.drawing_seconds, 0.0
+        workers, self._fetch_seconds = self._main.loader.num_workers, 0.0
         yield
-        training = self._trial.report.steps[-1].seconds - (loaders.drawing_seconds - drawing)
+        step = self._trial.report.steps[-1]
+        training = step.seconds - step.waited
         whole = max(training, self._fetch_seconds / workers) if workers else training + self._fetch_seconds
         return whole / self._accum
 

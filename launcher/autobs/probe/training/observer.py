@@ -48,7 +48,7 @@ class TrainingObserver:
             Checkpoints(reporter),
         )
         self._loaders: Loaders = Loaders(
-            reporter, request.shared_folder, self._batch_wanted, self._batch_drawn, self._evaluation.batch_wanted
+            reporter, request, self._batch_wanted, self._batch_drawn, self._evaluation.batch_wanted
         )
         self.gradients = Gradients(holds_weights=Phase.OBJECTIVE in request.config.phases)
         self.recomputations = Recomputations(reporter)
@@ -72,7 +72,7 @@ class TrainingObserver:
 
     @property
     def is_loading(self) -> bool:
-        return self._loaders.drawing > 0 or get_worker_info() is not None
+        return self._loaders.is_drawing or get_worker_info() is not None
 
     def group_added(self, optimizer: Any, group: dict[str, Any]) -> None:
         if not (self._has_optimizer or self._is_learning):  # The model is built, and the loop has yet to begin.
@@ -178,7 +178,7 @@ class TrainingObserver:
         if self._has_inferred:
             self._step()
         self._evaluation.training_goes_on()
-        self._reporter.update(final_seconds=self._recorder.run_seconds(self._evaluation))
+        self._reporter.update(final_seconds=self._recorder.seconds(self._evaluation))
         self._any_rank.leave()
         with_epoch = bool(
             self._loaders.main and self._loaders.main.is_at_end and not self._reporter.report.is_in_later_epochs

@@ -1,6 +1,5 @@
 """Writes down each optimizer step. The planner alone says what the steps mean."""
 
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +35,6 @@ class Recorder:
         self._batches = self._inputs = self._allocated = 0
         self._allocated_before: int | None = None
         self._began: float | None = None
-        self._began_for_the_run = 0.0
 
     def forward(self, inputs: Any) -> None:
         self._inputs = max(self._inputs, shapes.element_count(inputs))
@@ -61,8 +59,7 @@ class Recorder:
     def stepped(self, backwards: int, optimizer: int, evaluation: Evaluation) -> None:
         trial, is_brief = self._trial, self._trial.phase not in _LONG_PHASES
         clock.theirs(trial.meter.gpus.synchronize)
-        seconds = 0.0 if self._began is None else time.perf_counter() - self._began
-        run_seconds = self.run_seconds(evaluation)
+        seconds = self.seconds(evaluation)
         step = self.cycle_ended(backwards)
         with trial.watcher.looking_away():
             for found in (*literals.find(), *self._schedulers.lengths()) if is_brief else ():
@@ -80,7 +77,6 @@ class Recorder:
                 optimizer=optimizer,
                 lrs=() if trial.phase in _SKIPPING_PHASES else self.groups.lrs,
                 seconds=seconds,
-                run_seconds=run_seconds,
                 peak_bytes=0 if trial.phase is Phase.CLIMB else self._peak(),
                 inputs=self._inputs,
                 allocated_bytes=self._allocated,
@@ -94,12 +90,12 @@ class Recorder:
         """Measuring between quick steps would push them out of the processor's caches."""
         if self._trial.is_timing:
             return self._trial.report.steps[-1].peak_bytes
-        return self._trial.meter.peak(with_workers=True)
+        return self._trial.meter.check(with_workers=True).peak_bytes
 
-    def run_seconds(self, evaluation: Evaluation) -> float:
+    def seconds(self, evaluation: Evaluation) -> float:
         """What the real run would have taken since the last step."""
-        seconds = 0.0 if self._began is None else clock.now() - self._began_for_the_run
+        seconds = 0.0 if self._began is None else clock.now() - self._began
         return max(seconds, 0) + evaluation.take_seconds_left_out()
 
     def start_clock(self) -> None:
-        self._began, self._began_for_the_run = time.perf_counter(), clock.now()
+        self._began = clock.now()
