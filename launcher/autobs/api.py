@@ -102,7 +102,7 @@ def search_job(job: Job, nodes: Nodes, runner: LocalRunner, log: TrialLog) -> De
     if not isinstance(done, Done):
         log.show(None)
         return done
-    if done.switches or any(edit.is_a_change for edit in done.candidate.edits):
+    if any(edit.is_a_change for edit in done.edits):
         job.backend.check_can_be_edited((job.script, *job.args))
     script = done.space.script
     decision = inputs.added_to(decision_from(done, log.rows(script)), job, script.evidence.trials)
@@ -178,7 +178,7 @@ def launch(agreement: Agreement, progress: Progress) -> NoReturn:
         signals.prepare_for_exec()
         os.execvpe(plan.command[0], plan.command, environment_for(plan))
     for attempt in itertools.count(1):
-        status, ran_out = supervisor.supervise(agreement.plan, agreement.nodes)
+        status, ran_out = supervisor.supervise(agreement.plan, job.backend, agreement.nodes)
         if not (ran_out and (smaller := _retry(agreement, attempt, progress))):
             break
         agreement = smaller
@@ -199,8 +199,8 @@ def _before_the_run(agreement: Agreement, progress: Progress) -> None:
                 f"it will get about {left / math.sqrt(math.prod(seconds)):.0%} of the way; ask for more --time, or "
                 "make sure that the script resumes from its checkpoints"
             )
-    if job.backend.is_command and job.cluster.sends_warnings:
-        signals.restore_warnings()
+    if job.cluster.sends_warnings:
+        job.backend.prepare_for_warnings()
 
 
 def _retry(died: Agreement, attempt: int, progress: Progress) -> Agreement | None:

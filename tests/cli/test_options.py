@@ -7,7 +7,6 @@ import pytest
 from autobs.cli import command_line, settings
 from autobs.core.errors import UsageError
 from autobs.core.scaling import LrScaling
-from autobs.launch.backends import torchrun
 from autobs.planning.options import Options
 from support import REPOSITORY
 
@@ -104,7 +103,9 @@ def test_the_examples_load():
 
 
 def test_every_option_of_the_installed_torchrun_is_known():
-    installed = torchrun.ask_installed()
+    from torch.distributed.run import get_args_parser
+
+    installed = {name: action.nargs != 0 for name, action in get_args_parser()._option_string_actions.items()}
     assert "--nnodes" in installed
     for name, takes_value in installed.items():
         if name not in ("-h", "--help"):

@@ -1,9 +1,12 @@
 """Commands that choose their Python on the way: conda, pyenv, uv and containers."""
 
+import fcntl
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+import termios
 from pathlib import Path
 
 import pytest
@@ -119,3 +122,25 @@ def test_a_second_training_never_gets_the_first_ones_numbers(project):
     project.write("train.py", TRAINS)
     script = executable(project, "run.sh", f'{sys.executable} train.py "$@"\n{sys.executable} train.py "$@"')
     assert "more than once (lines 2 and 3)" in project.error(*UP_TO_32, script)
+
+
+@slow
+@pytest.mark.cold
+def test_nor_does_one_that_was_added_since_the_plan(project):
+    project.write("train.py", TRAINS)
+    line = f'{sys.executable} train.py "$@"\n'
+    project.plan(*UP_TO_32, "--plan", "plan.json", executable(project, "run.sh", line))
+    assert "more than once" in project.error(*UP_TO_32, "--plan", "plan.json", executable(project, "run.sh", 2 * line))
+
+
+@slow
+@pytest.mark.cold
+def test_a_command_that_may_be_retried_can_read_the_terminal(project):
+    project.write("train.py", TRAINS)
+    script = executable(project, "run.sh", f'{sys.executable} train.py "$@"\nread -r answer; echo "got $answer"')
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"yes\n")
+    as_in_a_shell = {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
+    assert "got yes" in project.launch("--goal=fit", "--retry-on-oom=1", script, stdin=terminal, **as_in_a_shell).out
+    os.close(keyboard)
+    os.close(terminal)

@@ -98,8 +98,6 @@ def _resolve(word: str) -> tuple[str, bool]:
         return name, known[name]
     if len(longer := [each for each in torchrun.TAKES_VALUE if each.startswith(name)]) == 1:
         return longer[0], known[longer[0]]
-    if name in (installed := torchrun.ask_installed()):
-        return name, installed[name]
     raise UsageError(
         f"there is no option {word.partition('=')[0]}",
         f"the nearest is {nearest(name, known)}; the script's own options go after the script",

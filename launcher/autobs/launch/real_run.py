@@ -14,6 +14,7 @@ import tty
 
 from autobs.core.errors import LaunchError
 from autobs.core.oom import ends_in_memory_error, says_killed
+from autobs.launch.backends import Backend
 from autobs.launch.job import environment_for
 from autobs.launch.system import resources, streams
 from autobs.launch.system.processes import ProcessTree
@@ -27,17 +28,17 @@ _STOP_SECONDS = 120  # torchrun itself gives its workers 30 s.
 class RealRun:
     """One attempt of the real run."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._is_command = plan.is_command
+    def __init__(self, plan: Plan, backend: Backend) -> None:
+        self._backend = backend
         # A terminal stays a terminal, for the script's progress bars.
         self._errors, theirs = os.openpty() if os.isatty(2) else os.pipe()
         if os.isatty(2):
             tty.setraw(theirs)
             termios.tcsetwinsize(theirs, termios.tcgetwinsize(2))
         self._heard, self._kills = b"", resources.oom_kills()
-        # In a group of its own, or Ctrl-C would reach it twice.
+        # In our group Ctrl-C would reach it twice, and in another of our session it could not read the terminal.
         self._process = subprocess.Popen(
-            plan.command, env=environment_for(plan), stderr=theirs, process_group=0, preexec_fn=_follow_parent
+            plan.command, env=environment_for(plan), stderr=theirs, start_new_session=True, preexec_fn=_follow_parent
         )
         os.close(theirs)
         self._is_stopped, self._deadline = False, math.inf
@@ -46,12 +47,8 @@ class RealRun:
         self.ran_out_of_memory = False
 
     def send(self, number: int) -> None:
-        """A shell does not pass signals on, so a command's whole group gets them, as it would from a terminal."""
-        if not self._is_command:
-            self._process.send_signal(number)
-        elif self.status is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, number)
+        if self.status is None:
+            self._backend.send_signal(self._process, number)
 
     def stop(self) -> None:
         if not self._is_stopped:

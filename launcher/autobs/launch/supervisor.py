@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from autobs.core.errors import NodeError
+from autobs.launch.backends import Backend
 from autobs.launch.nodes import Nodes
 from autobs.launch.real_run import RealRun
 from autobs.launch.system import signals
@@ -14,11 +15,11 @@ from autobs.planning.plan import Plan
 _CAUSE_SECONDS = 60  # A node that failed waits this long to hear that another ran out of memory.
 
 
-def supervise(plan: Plan, nodes: Nodes) -> tuple[int, bool]:
+def supervise(plan: Plan, backend: Backend, nodes: Nodes) -> tuple[int, bool]:
     """The run's exit status, and whether it has ended on all nodes because one ran out of memory."""
     runs: list[RealRun] = []
     with signals.deferred(), nodes.reconvened() as others, _passing_signals_to(runs) as received:
-        runs.append(run := RealRun(plan))
+        runs.append(run := RealRun(plan, backend))
         for number in received:
             run.send(number)
         ran_out = False

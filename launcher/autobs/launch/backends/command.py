@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from autobs.core.errors import LaunchError, UsageError
 from autobs.launch.backends import shell
 from autobs.launch.backends.torchrun import Torchrun
 from autobs.launch.clusters import Cluster
+from autobs.launch.system import signals
 from autobs.launch.system.files import read_text
 from autobs.launch.system.gpus import likely_gpus
 from autobs.launch.topology import Topology
@@ -98,6 +100,15 @@ class Command:
 
     def command(self, topology: Topology, nproc: int, words: Sequence[str]) -> tuple[str, ...]:
         return tuple(words)
+
+    def prepare_for_warnings(self) -> None:
+        """A shell cannot trap a signal that was ignored when it started."""
+        signals.restore_warnings()
+
+    def send_signal(self, run: subprocess.Popen[bytes], number: int) -> None:
+        """A shell does not pass signals on, so the whole group gets them, as it would from a terminal."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(run.pid, number)
 
     def rank_variables(self, topology: Topology, nproc: int, local_rank: int) -> dict[str, str]:
         return {}

@@ -1,6 +1,5 @@
 """All that we know of torchrun, without importing torch: its options, what it gives each rank, and its command."""
 
-import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -14,11 +13,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autobs.core.arguments import without_numbers
-from autobs.core.errors import LaunchError, UsageError
+from autobs.core.errors import UsageError
 from autobs.core.readers import read, whole
 from autobs.launch.clusters import Cluster
 from autobs.launch.topology import Topology
 
+# A test compares this table with each version of torch that we accept.
 _WITH_VALUE = """
     nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf max-restarts monitor-interval start-method
     event-log-handler role log-dir redirects tee local-ranks-filter duplicate-stdout-filters
@@ -32,13 +32,7 @@ SHORT = {"-m": "--module", "-r": "--redirects", "-t": "--tee"}
 _ADDRESSES = {"--master-addr", "--master-port", "--rdzv-endpoint", "--rdzv-backend", "--standalone"}
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _RUN_ID = str(uuid.uuid4())
-_ASK_SECONDS, _IMPORT_SECONDS = 300, 5
-_ASK = """
-from torch.distributed.run import get_args_parser
-for action in get_args_parser()._actions:
-    for name in action.option_strings:
-        print(name.replace("_", "-"), int(action.nargs != 0))
-"""
+_IMPORT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -156,6 +150,12 @@ class Torchrun:
         # -P keeps the user's files from shadowing torch's imports, and -- keeps torchrun off the script's options.
         return (sys.executable, "-P", "-m", "torch.distributed.run", *words, "--", *script_and_args)
 
+    def prepare_for_warnings(self) -> None:
+        """A scheduler's warning would kill torchrun, so it stays ignored."""
+
+    def send_signal(self, run: subprocess.Popen[bytes], number: int) -> None:
+        run.send_signal(number)
+
     def rank_variables(self, topology: Topology, nproc: int, local_rank: int) -> dict[str, str]:
         """The variables that torchrun would give this rank, for a trial that starts it without torchrun."""
         node_rank = topology.node_rank or 0
@@ -188,18 +188,6 @@ class Torchrun:
 
     def rank_args(self, args: Sequence[str], local_rank: int) -> tuple[str, ...]:
         return tuple(string.Template(word).safe_substitute(local_rank=local_rank) for word in args)
-
-
-@functools.cache
-def ask_installed() -> dict[str, bool]:
-    """The options of the installed torchrun, for one that is newer than our table. It takes seconds."""
-    command = [sys.executable, "-P", "-c", _ASK]
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, check=False, timeout=_ASK_SECONDS)
-    except subprocess.TimeoutExpired:
-        message = f"torchrun did not list its options within {_ASK_SECONDS} s"
-        raise LaunchError(message, "check that python -c 'import torch' works here") from None
-    return {name: value == "1" for name, _, value in (line.partition(" ") for line in answer.stdout.splitlines())}
 
 
 def _has_module(name: str) -> bool:

@@ -68,7 +68,6 @@ def ignore_warnings() -> None:
 
 
 def restore_warnings() -> None:
-    """A shell cannot trap a signal that was ignored when it started."""
     for number in WARNINGS:
         signal.signal(number, signal.SIG_DFL)
 

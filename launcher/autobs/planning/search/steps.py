@@ -42,6 +42,10 @@ class Done:
     confirmation: Trial | None = None  # One of `candidate` after the search: with more workers, or on all nodes.
 
     @property
+    def edits(self) -> tuple[Edit, ...]:
+        return (*self.candidate.edits, *(each.edit for each in self.switches))
+
+    @property
     def trial(self) -> Trial | None:
         """The one that is most like the run."""
         return self.confirmation or self.space.script.passed(self.candidate.batch_size)
