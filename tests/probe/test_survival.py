@@ -31,20 +31,31 @@ def test_the_worst_batch_sets_the_size(project, ranks, workers):
     assert "all 1,024 were measured" in done.err
 
 
+LARGE = """
+    import time
+
+    class Large:
+        def __len__(self): return 10**6
+        def __getitem__(self, index): return time.sleep(SECONDS) or torch.ones(2500 + index % 9 * 50, 4)
+
+    dataset = Large()
+"""
+
+
 @pytest.mark.slow
-def test_a_scan_that_runs_out_of_time_says_how_much_it_saw(project):
-    dataset = """
-        import time
+def test_a_scan_measures_the_same_samples_on_a_slower_machine(project):
+    warnings = []
+    for seconds in ("0", "0.0005"):
+        project.toy(dataset=LARGE.replace("SECONDS", seconds), loader=PADDED.replace("WORKERS", "0"))
+        warnings.append(project.plan("train.py", "--goal", "fit")["warnings"])
+    assert warnings[0] == warnings[1] and "of 1,000,000 were measured" in warnings[0][0]
 
-        class Slow:
-            def __len__(self): return 10**6
-            def __getitem__(self, index): return time.sleep(0.002) or torch.ones(2 + index % 9, 4)
 
-        dataset = Slow()
-    """
-    project.toy(dataset=dataset, loader=PADDED.replace("WORKERS", "0"))
-    (warning,) = project.plan("train.py", "--goal", "fit")["warnings"]
-    assert "of 1,000,000 were measured" in warning
+@pytest.mark.slow
+def test_a_scan_that_runs_out_of_time_keeps_the_scripts_size(plain):
+    plain.toy(dataset=LARGE.replace("SECONDS", "0.002"), loader=PADDED.replace("WORKERS", "0"))
+    plan = plain.plan("train.py", "--trial-timeout", 20, "--no-switches", *UP_TO_32)
+    assert plan["batch_size"] == 8 and "load too slowly" in plan["limited_by"]
 
 
 @pytest.mark.slow

@@ -102,6 +102,7 @@ class Phase(enum.StrEnum):
     EPOCH_ENDS = "epoch ends"
     EPOCH_COUNT = "epoch count"
     LATER_EPOCHS = "later epochs"
+    FINAL_EVALUATION = "final evaluation"
 
 
 @dataclass(frozen=True)
@@ -377,10 +378,11 @@ class Report:
     host_bytes: int = 0  # The rank's share of the host's memory.
     library_bytes: int = 0  # The pages of files, which all ranks share.
     busy_cpus: float = 0.0  # In the timed steps, with its workers.
-    final_seconds: float = 0.0  # What the real run would take from the last step to the script's end.
+    final_seconds: float = 0.0  # What the real run would take from the last step to where the trial ended.
     lrs_ahead: tuple[float, ...] = field(default=(), repr=False)  # What its scheduler will give at `STEPS_AHEAD`.
     scheduler_place: str = ""
     is_in_later_epochs: bool = False  # It has been led out of the order of its epochs.
+    is_past_training: bool = False  # It has been led out of its loop, and only a lack of memory still counts.
     passing: str = ""  # The place of the threshold that the script is being led past.
 
     settings: tuple[Setting, ...] = ()

@@ -17,7 +17,6 @@ from autobs.planning.search.steps import Done
 def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
     script, task, chosen = done.space.script, done.space.task, done.candidate
     memory = done.trial.report.memory if done.trial else None
-    edits = (*chosen.edits, *(each.edit for each in done.switches))
     follows_variable = variables.BATCH_SIZE in script.evidence.first.variables_read
     lr = advice.lr_in_use(script, chosen)
     return Decision(
@@ -28,8 +27,8 @@ def decision_from(done: Done, trials: tuple[TrialRow, ...]) -> Decision:
         grad_accum=chosen.grad_accum or 1,
         world_size=script.evidence.world_size,
         lr_scale=chosen.lr_scale,
-        edits=edits,
-        typed=typed_values(task.args, edits),
+        edits=done.edits,
+        typed=typed_values(task.args, done.edits),
         warnings=advice.warnings(done),
         notes=advice.notes(done),
         trials=trials,

@@ -25,3 +25,12 @@ def failure_of(error: BaseException, in_use: int = 0) -> Failure:
     resource = Resource.SHARED_MEMORY if re.search(r"/dev/shm|shared memory|Bus error", summary) else Resource.MEMORY
     wanted = in_use + oom.requested_bytes(text)
     return Failure(oom.classify(error), summary, text, wanted_bytes=wanted, resource=resource)
+
+
+def error_behind(status: object, handled: BaseException | None) -> BaseException | None:
+    """The error that a script exits for. Hydra exits with 1 on any, and its last line is only advice."""
+    return (
+        handled
+        if isinstance(handled, Exception) and (status == 1 or (status and oom.is_out_of_memory(handled)))
+        else None
+    )

@@ -88,7 +88,7 @@ def _collect(group: NodeGroup, monitor: TrialMonitor, number: int) -> list[Trial
         if failed := [trial for trial in trials.values() if _has_failed(trial)]:
             patience = PEER_FAILURE_SECONDS if all(_has_lost_a_peer(trial) for trial in failed) else 0
             give_up = min(give_up, time.monotonic() + patience)
-        elif any(trial.report.must_repeat or trial.report.climb.failure for trial in trials.values()):
+        elif any(map(_has_stopped_alone, trials.values())):
             # The other nodes may be waiting for the one that has stopped.
             give_up = min(give_up, time.monotonic() + PEER_FAILURE_SECONDS)
         # One node's download is progress for all who wait for it.
@@ -103,6 +103,10 @@ def _in_order(trials: dict[int, Trial]) -> list[Trial]:
 
 def _has_failed(trial: Trial) -> bool:
     return trial.report.failure is not None
+
+
+def _has_stopped_alone(trial: Trial) -> bool:
+    return bool(trial.report.must_repeat or trial.report.climb.failure or trial.report.is_past_training)
 
 
 def _has_lost_a_peer(trial: Trial) -> bool:

@@ -105,6 +105,8 @@ class TrialMonitor:
         is_explained = not failed or any(report.exit_status == 0 for report in reports)  # A rank left in good order.
         if is_explained and all(report.done or report.exit_status == 0 for report in others):
             return self._finished()
+        if any(report.is_past_training and report.done for report in reports):  # The others may wait for that rank.
+            return self._finished()
         if failed:
             self._give_up_cause = min(self._give_up_cause, now + PEER_FAILURE_SECONDS)
             if now > self._give_up_cause:
@@ -131,7 +133,7 @@ class TrialMonitor:
             self._patience = min(self._patience, self._trial.config.patience + now - self._started)
         if steps != self._steps:
             self._steps, self._stepped = steps, now
-        may_hang = self._is_patient and now - self._progressed > 1
+        may_hang = self._is_patient and not self._lead(0).is_past_training and now - self._progressed > 1
         return now - self._stepped > self._patience and not may_hang
 
     def _have_all_prepared(self, now: float) -> bool:
@@ -208,6 +210,8 @@ class TrialMonitor:
         return self._ended(0, replace(self._lead(0), failure=None, was_abandoned=was_abandoned))
 
     def _failed(self, rank: int, failure: Failure) -> Trial:
+        if self._lead(0).is_past_training and not failure.cause.too_large:  # It may miss its best checkpoint.
+            return self._finished()
         if self._is_climbing or self._may_be_from_the_climb(failure):
             return self._ended_by_the_climb(failure)
         if failure.cause is not Cause.OTHER:  # The memory and the stage of the failing rank matter.

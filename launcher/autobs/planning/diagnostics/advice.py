@@ -168,7 +168,7 @@ def _notes(done: Done) -> Iterator[str]:
     if setting and script.batch.factor != 1:
         what = "the total over ranks" if script.batch.factor == script.evidence.replicas else "another count"
         yield f"{setting.name} takes {what}, so it gets {candidate.batch_size * script.batch.factor}"
-    changes = [edit for edit in (*candidate.edits, *(each.edit for each in done.switches)) if edit.is_a_change]
+    changes = [edit for edit in done.edits if edit.is_a_change]
     for file in dict.fromkeys(edit.setting.file for edit in changes if edit.setting.file):
         keys = [edit.setting for edit in changes if edit.setting.file == file]
         yield f"{file} stays as it is, and the run gets a copy beside it with another {listing(keys)}"

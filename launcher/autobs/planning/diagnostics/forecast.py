@@ -41,13 +41,15 @@ def in_words(done: Done) -> str:
         return ""
     per_epoch = script.steps_per_epoch(done.candidate)
 
+    whole = _whole_run(script, done.candidate, trial)
+
     def seconds(numbers: Candidate, measured: Trial) -> float:
         growth = script.step_growth(done.candidate) / script.step_growth(numbers)
         steps = script.steps_per_epoch(numbers) or 1000 * growth
-        return _whole_run(script, numbers, measured) or _training(measured, steps, 1 if per_epoch else 0)
+        return (whole and _whole_run(script, numbers, measured)) or _training(measured, steps, 1 if per_epoch else 0)
 
     planned, spread = seconds(done.candidate, trial), _spread(trial)
-    what = "" if _whole_run(script, done.candidate, trial) else " for an epoch" if per_epoch else " for 1,000 steps"
+    what = "" if whole else " for an epoch" if per_epoch else " for 1,000 steps"
     low, high = format_seconds(planned / spread), format_seconds(planned * spread)
     parts = [f"about {format_seconds(planned)}{what} ({low} to {high})"]
     if first.fits and first.timed_steps and (done.switches or done.candidate.batch_size != script.batch.default):
@@ -61,20 +63,22 @@ def _whole_run(script: Script, numbers: Candidate, trial: Trial) -> float | None
     steps, per_epoch = script.total_steps(numbers), script.steps_per_epoch(numbers)
     if not (steps and trial.timed_steps) or trial.report.resumed:
         return None
-    epochs = steps / per_epoch if per_epoch else 0
-    return trial.start_seconds + _training(trial, steps, epochs)
+    epochs, final = steps / per_epoch if per_epoch else 0, trial.report.final_seconds
+    if final and epochs:  # The end of the last epoch is a part of it.
+        epochs = math.ceil(epochs) - 1
+    return trial.start_seconds + _training(trial, steps, epochs) + final
 
 
 def _training(trial: Trial, steps: float, epochs: float) -> float:
     """The steps, and the work between them at the periods that the trial saw."""
-    report, ordinary = trial.report, statistics.fmean(step.seconds for step in trial.timed_steps)
+    report, ordinary = trial.report, trial.step_seconds or 0
     recorded = [step for step in report.steps[1:] if step.phase is not Phase.CLIMB]
     # The first steps may compile.
     seconds = steps * ordinary + sum(
         max(step.seconds - ordinary, 0) for step in recorded if step.phase is Phase.WARM_UP
     )
     # Intervals of epochs were due at one of these ends. Each other one has only the work of every epoch.
-    ends = [max(step.seconds - ordinary, 0) for step in recorded if step.opens_epoch] or [report.final_seconds]
+    ends = [max(step.seconds - ordinary, 0) for step in recorded if step.opens_epoch] or [0]
     gaps = [use.sightings[-1].number for use in report.uses if use.usage in _PERIODS and use.follows_the_epochs]
     rare = (max(ends) - min(ends)) / min(gaps) if gaps else 0
     seconds += math.floor(epochs) * ((min(ends) if gaps else statistics.median_low(ends)) + rare)

@@ -62,9 +62,8 @@ def trials_to_compare(script: Script, size: int) -> tuple[Trial, Trial] | None:
     if not (trial := _latest(script, size)):
         return None
     others = [each for each_size, each in script.tried if each_size != size and not each.tests]
-    others += [
-        each for each in script.evidence.trials if each.candidate and each.candidate == _unaccumulated(script, trial)
-    ]
+    if single := _unaccumulated(script, trial):
+        others += [each for each in script.evidence.trials if each.candidate == single]
     repeated = trial.report.objective.repeated_samples
     alike = [
         t

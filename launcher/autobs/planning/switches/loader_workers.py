@@ -49,7 +49,7 @@ def edits(script: Script, own: int, wanted: int) -> list[Edit]:
     factors = dict.fromkeys((1, script.evidence.trial_ranks))
     return [
         Edit(Role.WORKERS, each, wanted * factor) for each in named for factor in factors if each.value == own * factor
-    ][:2]
+    ]
 
 
 def obstacle(trial: Trial) -> str:

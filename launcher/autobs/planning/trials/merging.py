@@ -11,7 +11,7 @@ from autobs.core.search import Result
 # What any rank has seen of these counts for the job.
 _FLAGS = (
     "has_process_group", "resumed", "read_stdin", "evaluated", "evaluation_varies", "was_abandoned", "was_cut",
-    "has_watched_numbers", "holds_weights", "is_in_later_epochs", "has_own_randomness",
+    "has_watched_numbers", "holds_weights", "is_in_later_epochs", "is_past_training", "has_own_randomness",
 )  # fmt: skip
 _LISTS = (
     "missing_hooks", "sources", "files_read", "files_written", "weight_files", "environment_read", "strays",

@@ -16,7 +16,7 @@ from autobs.probe.command import REQUEST_FILE, VARIABLE, shims
 from autobs.probe.patching import Hook, around
 from autobs.probe.rank.process import Probe, dump_stack_on_signal
 from autobs.probe.reporter import Reporter
-from autobs.probe.tracebacks import failure_of
+from autobs.probe.tracebacks import error_behind, failure_of
 
 _OF_MULTIPROCESSING = r"--multiprocessing-fork|from multiprocessing\.forkserver import"
 _USAGE_STATUS, _KEPT_CHARACTERS = 2, 8000
@@ -54,7 +54,7 @@ class _Attached:
         @around(sys, "exit")
         def _exit(exit: Hook, status: object = None) -> None:
             self._status = _USAGE_STATUS if status == _USAGE_STATUS else int(bool(status))
-            if status == 1 and isinstance(error := sys.exception(), Exception):  # Hydra ends so on any error.
+            if error := error_behind(status, sys.exception()):
                 self._reporter.update(failure=failure_of(error))
             exit(status)
 
@@ -68,7 +68,7 @@ class _Attached:
         """A rank that has trained to its end waits here, so that the command's next line does not run."""
         if os.getpid() == self._process and self._reporter.report.steps and not self._status:
             self._probe.ended()
-            self._reporter.halt(done=True)
+            self._reporter.halt(done=not self._reporter.report.is_past_training, exit_status=0)
         # A parser's complaint has no traceback, and would be lost behind that of the launcher above it.
         lines = [line for line in self._last_words.splitlines() if any(map(str.isalpha, line))]
         if os.getpid() == self._process and self._status == _USAGE_STATUS and lines:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from autobs.core.protocol import Phase
 from autobs.probe import seeds
 from autobs.probe.network import connections, gate
-from autobs.probe.phases import climb, epochs, first_steps, later_work, objective, timing
+from autobs.probe.phases import climb, epochs, final_evaluation, first_steps, later_work, objective, timing
 from autobs.probe.phases.controls import Controls
 
 PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
@@ -27,6 +27,7 @@ PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
     Phase.EPOCH_ENDS: epochs.end,
     Phase.EPOCH_COUNT: epochs.count,
     Phase.LATER_EPOCHS: epochs.later,
+    Phase.FINAL_EVALUATION: final_evaluation.reach,
 }
 
 

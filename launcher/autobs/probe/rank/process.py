@@ -8,7 +8,6 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from autobs.core.oom import is_out_of_memory
 from autobs.core.protocol import STACK_SIGNAL, Program, Request, output_file, stack_file
 from autobs.probe import parsers, seeds
 from autobs.probe.inputs import Inputs
@@ -16,7 +15,7 @@ from autobs.probe.memory.host_meter import HostMeter
 from autobs.probe.patching import when_imported
 from autobs.probe.rank import children, numa, run_script, torch_rendezvous
 from autobs.probe.reporter import Reporter
-from autobs.probe.tracebacks import failure_of
+from autobs.probe.tracebacks import error_behind, failure_of
 from autobs.probe.watching.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -78,10 +77,8 @@ def run(program: Program, request: Request, rank: int, file_bytes: int) -> NoRet
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)
-        if status and stop.__context__ and is_out_of_memory(stop):
-            probe.fail(stop)
-        if stop.code == 1 and isinstance(stop.__context__, Exception) and os.getpid() == process:
-            probe.fail(stop.__context__)  # Hydra ends so on any error, and its last line is only advice.
+        if (cause := error_behind(stop.code, stop.__context__)) and os.getpid() == process:
+            probe.fail(cause)
     except BaseException as error:
         failure = failure_of(error)
         sys.stderr.write(failure.traceback)

@@ -13,7 +13,8 @@ from autobs.probe.sandbox.syscalls import call
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION, _PATH_BENEATH, _SET_NO_NEW_PRIVS = 1, 1, 38
 _WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
-_FIRST_WITH_TRUNCATE = 3
+_CONNECT_TCP = 1 << 1
+_FIRST_WITH_TRUNCATE, _FIRST_WITH_TCP = 3, 4
 
 
 def is_complete() -> bool:
@@ -33,6 +34,15 @@ def allow_only(paths: Sequence[str]) -> None:
         rule = struct.pack("=Qi", on_folders if stat.S_ISDIR(os.fstat(handle).st_mode) else on_files, handle)
         call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
         os.close(handle)
+    _restrict(ruleset)
+
+
+def forbid_connections() -> None:
+    if _version() >= _FIRST_WITH_TCP:
+        _restrict(call("syscall", _CREATE_RULESET, struct.pack("2Q", 0, _CONNECT_TCP), 16, 0))
+
+
+def _restrict(ruleset: int) -> None:
     call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from autobs.core.protocol import Program
 from autobs.probe.libraries import is_library
@@ -16,37 +15,19 @@ _PREPARES = r"environ|sys\.(path|modules|meta_path)"
 _CONFIGURES_TORCH = rb"\b(PY)?TORCH[A-Z_]|TRITON_|dotenv"  # torch._dynamo reads such variables as it is imported.
 
 
-@dataclass(frozen=True)
-class Import:
-    """One statement that imports a library."""
-
-    source: str
-
-    @property
-    def package(self) -> str:
-        return self.source.split()[1].partition(".")[0]
-
-
-@dataclass(frozen=True)
-class Leading:
-    """What a script imports before it runs any code of its own."""
-
-    imports: list[Import]
-    may_configure_torch: bool
-
-
-def leading_imports(program: Program) -> Leading:
+def leading_imports(program: Program) -> tuple[list[str], bool]:
+    """The statements that import libraries before the script runs any code, and whether it may configure torch."""
     reader = _Reader()
     if program.is_module:
         reader.read_module(f"{program.script}.__main__")
     else:
         reader.read_file(program.script, "")
-    return Leading(reader.found, reader.may_configure_torch)
+    return reader.found, reader.may_configure_torch
 
 
 class _Reader:
     def __init__(self) -> None:
-        self.found: list[Import] = []
+        self.found: list[str] = []
         self._seen: set[str] = set()
         self.may_configure_torch = self._is_over = False
 
@@ -81,7 +62,7 @@ class _Reader:
                 if _is_users(name.partition(".")[0]):
                     self.read_module(name)
                 elif not self._is_over:
-                    self.found.append(Import(source))
+                    self.found.append(source)
         elif isinstance(statement, ast.Try):  # Scripts import optional libraries this way.
             for inner in statement.body:
                 self._read(inner, package)

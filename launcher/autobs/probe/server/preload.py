@@ -18,7 +18,7 @@ from autobs.core.protocol import Program
 from autobs.probe import environment, libraries
 from autobs.probe.memory.host_meter import LibraryPages
 from autobs.probe.server import fork_safety
-from autobs.probe.server.leading_imports import Import, leading_imports
+from autobs.probe.server.leading_imports import leading_imports
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 # An import is kept, or left out, or left out together with the imports that follow it.
@@ -36,14 +36,16 @@ class Preloader:
         environment.on_read(self._read.add)
 
     def load_leading(self) -> None:
-        leading = leading_imports(self._program)
-        self._load(leading.imports)
-        if "torch" in sys.modules and not leading.may_configure_torch:
-            self._load([Import("import torch._dynamo")])  # Every optimizer imports it, and that takes seconds.
+        statements, may_configure_torch = leading_imports(self._program)
+        self._load(statements)
+        if "torch" in sys.modules and not may_configure_torch:
+            self._load(["import torch._dynamo"])  # Every optimizer imports it, and that takes seconds.
 
-    def _load(self, found: Sequence[Import]) -> None:
-        for package in dict.fromkeys(each.package for each in found):
-            group = [each.source for each in found if each.package == package]
+    def _load(self, statements: Sequence[str]) -> None:
+        by_package: dict[str, list[str]] = {}
+        for each in statements:
+            by_package.setdefault(each.split()[1].partition(".")[0], []).append(each)
+        for package, group in by_package.items():
             if self._is_over or all(source.removeprefix("import ") in sys.modules for source in group):
                 continue
             if package in sys.stdlib_module_names:

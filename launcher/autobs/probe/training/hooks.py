@@ -75,9 +75,11 @@ class Hooks:
             self._training.watcher.is_in_model = True
             try:
                 with self._seeing_errors():
-                    return original(module, *args, **kwargs)
+                    outputs = original(module, *args, **kwargs)
             finally:
                 module_class.__call__, self._training.watcher.is_in_model = __call__, False
+            self._training.forward_ended()
+            return outputs
 
         module_class.__call__ = __call__
 

@@ -17,7 +17,7 @@ from autobs.probe.memory.meter import Meter
 from autobs.probe.phases.any_rank import AnyRank
 from autobs.probe.phases.controls import Controls
 from autobs.probe.reporter import Reporter
-from autobs.probe.source import copy_names, training_words
+from autobs.probe.source import copy_names, words
 from autobs.probe.training import adapters
 from autobs.probe.training.checkpoints import Checkpoints
 from autobs.probe.training.evaluation import Evaluation
@@ -117,6 +117,17 @@ class TrainingObserver:
                 self._reporter.update(input_extents=shapes.extents(inputs)[:64])
         self._progress(resting=with_gradients and bool(report.steps) and not self._has_gradients)
 
+    def forward_ended(self) -> None:
+        """After the training, a trial stops at the end of the first evaluation or at its worst batch."""
+        if not self._reporter.report.is_past_training or torch.is_grad_enabled():
+            return
+        if other := self._loaders.other:
+            if not other.is_at_end and other.drawn < self._loaders.evaluation_batches - 1:
+                return
+            other.is_cut = True
+        self.ended()
+        self._reporter.halt(done=True)
+
     @clock.ours
     def backward_begins(self, counts: bool) -> None:
         self._has_gradients = True
@@ -174,16 +185,16 @@ class TrainingObserver:
             self.optimizer_stepped(optimizer)
 
     def ended(self) -> None:
-        """The script has come to its end."""
+        """The script has come to its end, or to that of its final evaluation."""
         if self._has_inferred:
             self._step()
         self._evaluation.training_goes_on()
         self._reporter.update(final_seconds=self._recorder.seconds(self._evaluation))
         self._any_rank.leave()
-        with_epoch = bool(
-            self._loaders.main and self._loaders.main.is_at_end and not self._reporter.report.is_in_later_epochs
-        )
-        self._reporter.update(has_ended=True, ended_with_epoch=with_epoch, uses=self.watcher.uses)
+        report, main = self._reporter.report, self._loaders.main
+        if not report.is_past_training:  # Otherwise the end says nothing about the run's length.
+            with_epoch = bool(main and main.is_at_end and not report.is_in_later_epochs)
+            self._reporter.update(has_ended=True, ended_with_epoch=with_epoch, uses=self.watcher.uses)
         self.meter.check(with_workers=True)
 
     def _batch_wanted(self) -> None:
@@ -198,7 +209,7 @@ class TrainingObserver:
 
     def _is_inference(self) -> bool:
         if self._may_train is None:
-            self._may_train = self._has_optimizer or training_words.script_may_train()
+            self._may_train = self._has_optimizer or words.script_may_train()
         return not (self._may_train or self._has_optimizer)
 
     def _infer(self, inputs: Any) -> None:
@@ -226,7 +237,8 @@ class TrainingObserver:
 
     def _step(self) -> None:
         self._start_learning()
-        self._recorder.stepped(self._backwards, self._takeovers, self._evaluation)
+        if not self._reporter.report.is_past_training:
+            self._recorder.stepped(self._backwards, self._takeovers, self._evaluation)
         self._backwards, self._has_gradients, self._has_inferred = 0, False, False
         if next(self._phases, "over"):
             self._any_rank.leave()

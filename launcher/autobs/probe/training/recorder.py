@@ -58,7 +58,6 @@ class Recorder:
 
     def stepped(self, backwards: int, optimizer: int, evaluation: Evaluation) -> None:
         trial, is_brief = self._trial, self._trial.phase not in _LONG_PHASES
-        clock.theirs(trial.meter.gpus.synchronize)
         seconds = self.seconds(evaluation)
         step = self.cycle_ended(backwards)
         with trial.watcher.looking_away():
@@ -94,6 +93,7 @@ class Recorder:
 
     def seconds(self, evaluation: Evaluation) -> float:
         """What the real run would have taken since the last step."""
+        clock.theirs(self._trial.meter.gpus.synchronize)
         seconds = 0.0 if self._began is None else clock.now() - self._began
         return max(seconds, 0) + evaluation.take_seconds_left_out()
 

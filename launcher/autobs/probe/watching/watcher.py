@@ -36,7 +36,7 @@ class Watcher:
         self._counters: tuple[int, ...] = ()  # While intervals are hurried, the values that a counter may have.
         self._accumulation = 0
         self._progress: dict[str, _Progress] = {}
-        self.is_in_model = False
+        self.is_in_model = self.ends_loops = False
         numbers.spare_strict_libraries()
 
     @property
@@ -129,6 +129,8 @@ class Watcher:
             progress = self._progress[place] = _Progress(first, {int(limit) - 1} if may_skip else set())
             try:
                 for index, item in enumerate(items, first):
+                    if self.ends_loops:
+                        return
                     if index >= progress.next_index:
                         progress.next_index = index + 1
                         self.saw(use, limit, index)
