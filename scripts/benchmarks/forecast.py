@@ -34,12 +34,12 @@ def row(name: str, line: str, variables: dict[str, str]) -> str:
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | variables | {"XDG_STATE_HOME": folder}
         ask = [LAUNCH, "--no-cache", "--json", SCRIPTS / script, *args]
-        plan = json.loads(subprocess.run(ask, cwd=folder, env=variables, capture_output=True, check=True).stdout)
+        plan = json.loads(subprocess.check_output(ask, cwd=folder, env=variables))
         began, peak, quiet = time.monotonic(), 0, subprocess.DEVNULL
         run = psutil.Popen(plan["command"], cwd=folder, env=variables | plan["env"], stdout=quiet, stderr=quiet)
         while run.poll() is None:
             peak = max(peak, host_bytes(run))
-            time.sleep(0.25)
+            time.sleep(0.1)
         seconds, forecast = time.monotonic() - began, plan["forecast"]
     if run.returncode or not forecast["seconds"]:
         return f"| {name} | {'failed' if run.returncode else 'unknown'} | | | |"

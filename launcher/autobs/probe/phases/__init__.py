@@ -34,15 +34,15 @@ PHASES: dict[str, Callable[[Controls, int], Iterator[None]]] = {
 def run(trial: Controls) -> Iterator[None]:
     """Starts after the first step, and returns when the trial has passed."""
     trial.rewind_generators = seeds.snapshot(trial.meter.gpus.backend)
+    checked_at = 0
     for name, length in trial.config.phases.items():
-        if (
-            trial.report.settled
-            and trial.report.is_inference
-            and name not in (Phase.CLIMB, Phase.PREFETCHED, Phase.TIMING)
-        ):
+        report = trial.report
+        if report.settled and report.is_inference and name not in (Phase.CLIMB, Phase.PREFETCHED, Phase.TIMING):
             continue
-        if trial.report.settled and not _may_go_on(trial):
-            return
+        if report.settled and len(report.steps) > checked_at:  # Many phases take no step, and the check is slow.
+            if not _may_go_on(trial):
+                return
+            checked_at = len(report.steps)
         trial.begin(Phase(name))
         yield from PHASES[name](trial, length)
         trial.reporter.update(uses=trial.watcher.uses)
