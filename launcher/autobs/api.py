@@ -193,7 +193,7 @@ def _before_the_run(agreement: Agreement, progress: Progress) -> None:
     if agreement.nodes.is_leader:
         store.save_launch(job, agreement.plan, progress)
         seconds = agreement.plan.forecast.seconds if agreement.plan.forecast and not job.earlier else None
-        if seconds and (left := job.cluster.seconds_left) is not None and left < seconds[0]:
+        if seconds and (left := job.cluster.seconds_left()) is not None and left < seconds[0]:
             progress.warning(
                 f"the job ends in {format_seconds(left)}, and the run needs at least {format_seconds(seconds[0])}, so "
                 f"it will get about {left / math.sqrt(math.prod(seconds)):.0%} of the way; ask for more --time, or "

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from autobs.core.protocol import Limits
-from autobs.launch.clusters.slurm import Slurm
+from autobs.launch.clusters import slurm
 from autobs.launch.system import gpus
 from autobs.launch.system.processes import ProcessTree
 from autobs.launch.trials import caches
@@ -150,7 +150,7 @@ def test_the_launcher_waits_until_a_dead_trials_memory_is_back():
 def test_slurm_counts_shared_pages_only_where_it_kills_by_them(tmp_path, monkeypatch, params, kills):
     (tmp_path / "slurm.conf").write_text(f"#JobAcctGatherParams=OverMemoryKill\nJobAcctGatherParams={params}\n")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert Slurm({"SLURM_CONF": str(tmp_path / "slurm.conf")}).kills_by_resident_memory == kills
+    assert slurm.describe({"SLURM_CONF": str(tmp_path / "slurm.conf")}).kills_by_resident_memory() == kills
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ import textwrap
 
 import pytest
 
-from autobs.core.arguments import Setting, as_switch, rewrite
+from autobs.core.arguments import Setting, rewrite
+from autobs.core.switches import as_switch
 from support import script_args
 
 slow = pytest.mark.slow

@@ -24,7 +24,7 @@ STEP = BATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n[3,1]", "SLURM_ST
     ],
 )
 def test_host_lists_keep_order_and_padding(hosts, names):
-    cluster = slurm.Slurm({"SLURM_STEP_NODELIST": hosts})
+    cluster = slurm.describe({"SLURM_STEP_NODELIST": hosts})
     assert [cluster.host(rank) for rank in range(names.count(" ") + 2)] == [*names.split(), None]
 
 
@@ -64,7 +64,7 @@ def test_a_start_that_cannot_work_gets_the_line_to_use(environ, hint):
 @pytest.mark.parametrize("memory", [{"NODE": "4096"}, {"CPU": "512"}, {"GPU": "2048"}])
 def test_the_jobs_memory(memory):
     environ = {f"SLURM_MEM_PER_{unit}": amount for unit, amount in memory.items()}
-    assert slurm.Slurm(environ | {"SLURM_CPUS_ON_NODE": "8", "SLURM_GPUS_ON_NODE": "2"}).memory_bytes == 2**32
+    assert slurm.describe(environ | {"SLURM_CPUS_ON_NODE": "8", "SLURM_GPUS_ON_NODE": "2"}).memory_bytes == 2**32
 
 
 def test_a_parent_cgroup_limits_memory_and_its_file_cache_is_room(tmp_path):
@@ -82,7 +82,7 @@ def test_a_step_from_an_interactive_shell_is_not_that_shell(has_a_terminal):
     setsid = ["setsid", "--ctty"] if has_a_terminal else ["setsid"]
     with subprocess.Popen([*setsid, "sh", "-c", "echo; exec sleep 60"], stdin=theirs, stdout=subprocess.PIPE) as task:
         task.stdout.readline()
-        in_step = slurm.Slurm(STEP | {"SLURM_PTY_PORT": "5", "SLURM_TASK_PID": str(task.pid)}).in_step
+        in_step = slurm.describe(STEP | {"SLURM_PTY_PORT": "5", "SLURM_TASK_PID": str(task.pid)}).in_step
         task.kill()
     os.close(ours), os.close(theirs)
     assert in_step is not has_a_terminal
@@ -92,4 +92,4 @@ def test_a_step_from_an_interactive_shell_is_not_that_shell(has_a_terminal):
     ("visible", "ranks"), [("0,1,2,3", 4), ("2", 1), ("GPU-a1,GPU-b2", 2), ("", None), ("-1", None)]
 )
 def test_the_user_may_narrow_the_jobs_gpus(visible, ranks):
-    assert slurm.Slurm({"SLURM_GPUS_ON_NODE": "4", "CUDA_VISIBLE_DEVICES": visible}).gpus == ranks
+    assert slurm.describe({"SLURM_GPUS_ON_NODE": "4", "CUDA_VISIBLE_DEVICES": visible}).gpus == ranks

@@ -9,16 +9,7 @@ from dataclasses import dataclass
 from autobs.core.units import format_number, parse_number
 
 BATCH_TEMPLATE, LR_TEMPLATE, ACCUM_TEMPLATE = TEMPLATES = ("{batch_size}", "{lr}", "{accum}")
-# The name may also be that of a flag which saves checkpoints, so only a trial decides.
-CHECKPOINTING = (
-    r"^(?!.*\b(sav\w+|resume|load|reentrant|offload\w*|kwargs|init|pretrained)\b).*"
-    r"(\b(grad\w*|act\w*) (checkpoint\w*|ckpt)( mode)?|checkpoint act\w+|recomput\w+( act\w+)?|\bremat\w*"
-    r"|^(use|with|no) (checkpoint|ckpt)|\bcheckpointing)$"
-)
-_OPPOSITES, _OFF = (
-    (("false", "true"), ("no", "yes"), ("off", "on"), ("0", "1")),
-    ("none", "never", "disabled", "off", "no"),
-)
+OPPOSITES = (("false", "true"), ("no", "yes"), ("off", "on"), ("0", "1"))
 _NAME = r"-{0,2}[^\W\d][\w.\-/@]*"
 
 
@@ -114,6 +105,12 @@ def typed_settings(args: Sequence[str]) -> tuple[Setting, ...]:
     )
 
 
+def typed_truth_values(args: Sequence[str]) -> dict[str, str]:
+    """Each word such as `true` or `off` that was typed with a name."""
+    typed = {each.name: args[each.index][len(each.prefix) :] for each in _occurrences(args)}
+    return {name: text for name, text in typed.items() if text.isalpha() and _is_a_state(text)}
+
+
 def may_be_a_value(setting: Setting, args: Sequence[str]) -> bool:
     """Whether it is only typed right after an option, as in `--run-name lr=0.01` or `--set lr=0.01`."""
     places = [each.after for each in _occurrences(args) if _is_of(each, setting)]
@@ -169,37 +166,8 @@ def _rewrite_switch(args: Sequence[str], setting: Setting, state: str) -> tuple[
     )
 
 
-def as_switch(names: Sequence[str], value: object, choices: Sequence[object] = ()) -> Setting | None:
-    """A setting whose name suggests activation checkpointing, and whose value is a truth value or a mode."""
-    text = str(value)
-    if not (names and any(re.search(CHECKPOINTING, words(name)) for name in names) and re.fullmatch(r"\w+", text)):
-        return None
-    if value is None and not choices:  # The script decides later.
-        return Setting(names[0], None, tuple(names[1:]), states=("False", "True"))
-    if isinstance(value, bool | str) or value in (0, 1):
-        for pair in _OPPOSITES:
-            if text.lower() in pair:
-                states = tuple(each.capitalize() if text.istitle() else each for each in pair)
-                return Setting(names[0], pair.index(text.lower()), tuple(names[1:]), states=states)
-    modes = [each for each in (text, *choices, "none", "full") if isinstance(each, str) and each in (choices or [each])]
-    off, on = ([each for each in modes if (each.lower() in _OFF) is is_off] for is_off in (True, False))
-    if isinstance(value, str) and off and on and all(re.fullmatch(r"\w+", each) for each in (off[0], on[0])):
-        return Setting(names[0], int(text == on[0]), tuple(names[1:]), states=(off[0], on[0]))
-    return None
-
-
-def typed_switches(args: Sequence[str]) -> list[Setting]:
-    """Those with a truth value, for a parser that we do not know."""
-    typed = {each.name: args[each.index][len(each.prefix) :] for each in _occurrences(args)}
-    return [
-        found
-        for name, text in typed.items()
-        if text.isalpha() and _is_a_state(text) and (found := as_switch([name], text))
-    ]
-
-
 def _is_a_state(word: str) -> bool:
-    return any(word.lower() in pair for pair in _OPPOSITES)
+    return any(word.lower() in pair for pair in OPPOSITES)
 
 
 def scaled_items(setting: Setting, largest: float) -> list[int]:

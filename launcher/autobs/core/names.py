@@ -41,6 +41,12 @@ INTERVAL = r"\b(interval|every|freq\w*|period)\b"
 COUNT = rf"\b(n?steps?|n?iters?|n?iterations?|updates?|n?epochs?|check batch)\b|{INTERVAL}"
 AVERAGE = r"\b(ema|polyak)( (decay|momentum|beta|rate|alpha))?$"
 FLOOR = r"\b(min\w*|final|end|warm ?up( init)?) (lr|learning rate)\b|\b(lr|learning rate) (min|final|end)\b|\beta min\b"
+# The name may also be that of a flag which saves checkpoints, so only a trial decides.
+CHECKPOINTING = (
+    r"^(?!.*\b(sav\w+|resume|load|reentrant|offload\w*|kwargs|init|pretrained)\b).*"
+    r"(\b(grad\w*|act\w*) (checkpoint\w*|ckpt)( mode)?|checkpoint act\w+|recomput\w+( act\w+)?|\bremat\w*"
+    r"|^(use|with|no) (checkpoint|ckpt)|\bcheckpointing)$"
+)
 WORKERS = r"\b(n?workers?|n jobs)( per gpu)?$|^j$"
 NEGATED = r"\b(no|disable\w*|without)\b"
 PRECISION = r"(?<!no )(?<!matmul )\b(amp|autocast|bf16|bfloat16|fp16|half|precision|dtype)$"

@@ -85,7 +85,7 @@ class Private:
     offer_is_a_warning: bool = False
     offer: str = ""  # What leads up to the user's line with another goal. That line is new at each launch.
     # The rest lets one trial take the place of the next search.
-    conditions: str = ""  # A digest of our version and options.
+    conditions: str = ""  # A digest of our version, the options and the hardware.
     config: TrialConfig | None = None  # That of the trial which the decision passed.
     findings: str = ""  # A digest of what that trial showed.
     least_load: float = 0.0  # With less, memory has become free and a larger size may fit.

@@ -4,69 +4,32 @@ import importlib
 import os
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 
+@dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """What a scheduler says about the job. This class itself is the local machine, which has none."""
+    """What a scheduler says about the job. The defaults are those of the local machine, which has none."""
 
-    sends_warnings = False  # It signals every process with SIGUSR1 or SIGUSR2 before it preempts the job.
+    nodes: int = 1
+    node_rank: int | None = None  # This node's place among them, if the scheduler started the launcher on each.
+    tasks: int = 1  # How many launchers the scheduler has started, on all nodes.
+    task_rank: int | None = None
+    gpus: int | None = None  # Those of the job on this node.
+    cpus: int | None = None  # Those of each launcher.
+    memory_bytes: int | None = None  # The job's host memory on this node.
+    job_key: tuple[str, ...] | None = None  # It names the job, and stays the same when that is requeued.
+    start_id: str | None = None  # It names this one start of the launcher, and is the same on all its nodes.
+    restarts: int = 0
+    sends_warnings: bool = False  # It signals every process with SIGUSR1 or SIGUSR2 before it preempts the job.
 
-    @property
-    def nodes(self) -> int:
-        return 1
-
-    @property
-    def node_rank(self) -> int | None:
-        """This node's place among them, if the scheduler started the launcher on each."""
-        return None
-
-    @property
-    def tasks(self) -> int:
-        """How many launchers the scheduler has started, on all nodes."""
-        return self.nodes
-
-    @property
-    def task_rank(self) -> int | None:
-        return self.node_rank
-
-    @property
-    def gpus(self) -> int | None:
-        """How many the job has on this node."""
-        return None
-
-    @property
-    def cpus(self) -> int | None:
-        """How many each launcher has."""
-        return None
-
-    @property
-    def memory_bytes(self) -> int | None:
-        """The job's host memory on this node."""
-        return None
-
-    @property
     def kills_by_resident_memory(self) -> bool:
         """Whether it adds up the processes' resident memory, shared pages and all, and kills a job above its limit."""
         return False
 
-    @property
     def seconds_left(self) -> float | None:
         """Until the job's time limit."""
         return None
-
-    @property
-    def job_key(self) -> tuple[str, ...] | None:
-        """Names the job, and stays the same when it is requeued."""
-        return None
-
-    @property
-    def start_id(self) -> str | None:
-        """Names this one start of the launcher, and is the same on all its nodes."""
-        return None
-
-    @property
-    def restarts(self) -> int:
-        return 0
 
     def host(self, node_rank: int) -> str | None:
         return None

@@ -1,6 +1,7 @@
 """What SLURM's variables say about this job."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -8,7 +9,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -22,105 +23,23 @@ _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DE
 _FIRST_SPECIAL_STEP = 2**32 - 16  # The batch script and salloc's shell have such ids.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Slurm(Cluster):
-    """A SLURM job, as its variables describe it."""
+    """A SLURM job, as `describe` reads it from its variables."""
 
-    environ: Mapping[str, str]
-    sends_warnings = True
-
-    def _text(self, name: str) -> str:
-        return self.environ.get(f"SLURM_{name}", "").strip()
-
-    def _number(self, name: str) -> int | None:
-        if not (text := self._text(name)):
-            return None
-        if not text.isdecimal() or len(text) > 18:
-            raise UsageError(f"SLURM_{name} cannot be {text[:80]!r}", "unset it, and let SLURM set it")
-        return int(text)
-
-    @property
-    def is_stale(self) -> bool:
-        """Whether the variables came along to another machine, as they do into a saved environment."""
-        task, node = self._number("TASK_PID"), self.environ.get("SLURMD_NODENAME", "")
-        ancestors = [os.getpid(), *(parent.pid for parent in psutil.Process().parents())]
-        is_here = node.partition(".")[0] == socket.gethostname().partition(".")[0]
-        return bool(task and node) and task not in ancestors and not is_here
-
-    @property
-    def job_key(self) -> tuple[str, ...]:
-        return self._text("CLUSTER_NAME"), self._text("JOB_ID"), self._text("ARRAY_TASK_ID")
-
-    @property
-    def start_id(self) -> str:
-        return f"{self._text('JOB_ID')}.{self._text('STEP_ID')}.{self.restarts}"
-
-    @property
-    def restarts(self) -> int:
-        return self._number("RESTART_COUNT") or 0
-
-    @property
-    def in_step(self) -> bool:
-        """Whether srun started this on each node. A shell from `srun --pty` runs on one only."""
-        is_shell = (self._text("PTY_PORT") and self._has_a_terminal) or (
-            self._number("STEP_ID") or 0
-        ) >= _FIRST_SPECIAL_STEP
-        return bool(self._text("STEP_NODELIST")) and not is_shell
-
-    @property
-    def _has_a_terminal(self) -> bool:
-        """A step that is started from such a shell inherits its variables, but its tasks have no terminal."""
-        with contextlib.suppress(psutil.Error):
-            return bool(psutil.Process(self._number("TASK_PID")).terminal())
-        return bool(psutil.Process().terminal())
-
-    @property
-    def nodes(self) -> int:
-        in_step = self.in_step and self._number("STEP_NUM_NODES")
-        return in_step or self._number("JOB_NUM_NODES") or self._number("NNODES") or 1
-
-    @property
-    def tasks(self) -> int:
-        return (self._number("STEP_NUM_TASKS") or self._number("NTASKS") or self.nodes) if self.in_step else 1
-
-    @property
-    def node_rank(self) -> int | None:
-        return (self._number("NODEID") or 0) if self.in_step else None
-
-    @property
-    def task_rank(self) -> int | None:
-        return (self._number("PROCID") or 0) if self.in_step else None
+    environ: Mapping[str, str] = field(repr=False)
+    in_step: bool  # srun has started the launcher on each node.
 
     def host(self, node_rank: int) -> str | None:
-        names = re.findall(r"(?:[^,[]|\[[^]]*])+", self._text("STEP_NODELIST"))
+        names = re.findall(r"(?:[^,[]|\[[^]]*])+", _text(self.environ, "STEP_NODELIST"))
         return next(itertools.islice(itertools.chain(*map(_expand, names)), node_rank, None), None)
 
-    @property
-    def gpus(self) -> int | None:
-        """The user may have narrowed them. SLURM's own setting of these variables lists them all."""
-        lists = (self.environ[name] for name in _VISIBLE_GPUS if name in self.environ)
-        return (
-            min((self._number("GPUS_ON_NODE") or 0, *(len(re.findall(r"(?:^|,)\s*\w", each)) for each in lists)))
-            or None
-        )
-
-    @property
-    def cpus(self) -> int | None:
-        return (self._number("CPUS_ON_NODE") or 0) * self.nodes // max(self.tasks, self.nodes) or None
-
-    @property
-    def memory_bytes(self) -> int | None:
-        shares = {"NODE": 1, "CPU": self._number("CPUS_ON_NODE") or 1, "GPU": self._number("GPUS_ON_NODE") or 1}
-        amounts = [each * count for unit, count in shares.items() if (each := self._number(f"MEM_PER_{unit}"))]
-        return min(amounts) * MIB if amounts else None
-
-    @property
     def seconds_left(self) -> float | None:
         """SLURM sets the variable from version 23.02 on. Before that only squeue tells, if it is there and answers."""
-        if (end := self._text("JOB_END_TIME")).isdecimal():
+        if (end := _text(self.environ, "JOB_END_TIME")).isdecimal():
             return max(int(end) - time.time(), 0)
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            ask = ("squeue", "--noheader", "--format=%L", f"--jobs={self._text('JOB_ID')}")
+            ask = ("squeue", "--noheader", "--format=%L", f"--jobs={_text(self.environ, 'JOB_ID')}")
             answer = subprocess.check_output(ask, stderr=subprocess.DEVNULL, text=True, timeout=_SQUEUE_SECONDS)
             if found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", answer.strip()):
                 return sum(
@@ -128,12 +47,11 @@ class Slurm(Cluster):
                 )
         return None
 
-    @property
     def kills_by_resident_memory(self) -> bool:
         """SLURM does so only under the option OverMemoryKill. A container may have its file and no scontrol."""
         config = ""
         with contextlib.suppress(OSError):
-            config = Path(self._text("CONF") or "/etc/slurm/slurm.conf").read_text(errors="replace")
+            config = Path(_text(self.environ, "CONF") or "/etc/slurm/slurm.conf").read_text(errors="replace")
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             config = subprocess.check_output(
                 ("scontrol", "show", "config"), stderr=subprocess.DEVNULL, text=True, timeout=10
@@ -168,5 +86,65 @@ def _expand(name: str) -> Iterator[str]:
 
 
 def detect(environ: Mapping[str, str]) -> Slurm | None:
-    slurm = Slurm(environ)
-    return slurm if environ.get("SLURM_JOB_ID") and not slurm.is_stale else None
+    return describe(environ) if environ.get("SLURM_JOB_ID") and not _is_stale(environ) else None
+
+
+def describe(environ: Mapping[str, str]) -> Slurm:
+    text, number = functools.partial(_text, environ), functools.partial(_number, environ)
+    in_step, restarts = _is_in_step(environ), number("RESTART_COUNT") or 0
+    nodes = (in_step and number("STEP_NUM_NODES")) or number("JOB_NUM_NODES") or number("NNODES") or 1
+    tasks = (number("STEP_NUM_TASKS") or number("NTASKS") or nodes) if in_step else 1
+    gpus, cpus = number("GPUS_ON_NODE") or 0, number("CPUS_ON_NODE") or 0
+    # The user may have narrowed the GPUs. SLURM's own setting of these variables lists them all.
+    visible = (len(re.findall(r"(?:^|,)\s*\w", environ[name])) for name in _VISIBLE_GPUS if name in environ)
+    shares = {"NODE": 1, "CPU": cpus or 1, "GPU": gpus or 1}
+    amounts = (each * count * MIB for unit, count in shares.items() if (each := number(f"MEM_PER_{unit}")))
+    return Slurm(
+        environ=environ,
+        in_step=in_step,
+        nodes=nodes,
+        node_rank=(number("NODEID") or 0) if in_step else None,
+        tasks=tasks,
+        task_rank=(number("PROCID") or 0) if in_step else None,
+        gpus=min((gpus, *visible)) or None,
+        cpus=cpus * nodes // max(tasks, nodes) or None,
+        memory_bytes=min(amounts, default=None),
+        job_key=(text("CLUSTER_NAME"), text("JOB_ID"), text("ARRAY_TASK_ID")),
+        start_id=f"{text('JOB_ID')}.{text('STEP_ID')}.{restarts}",
+        restarts=restarts,
+        sends_warnings=True,
+    )
+
+
+def _is_stale(environ: Mapping[str, str]) -> bool:
+    """Whether the variables came along to another machine, as they do into a saved environment."""
+    task, node = _number(environ, "TASK_PID"), environ.get("SLURMD_NODENAME", "")
+    ancestors = [os.getpid(), *(parent.pid for parent in psutil.Process().parents())]
+    is_here = node.partition(".")[0] == socket.gethostname().partition(".")[0]
+    return bool(task and node) and task not in ancestors and not is_here
+
+
+def _is_in_step(environ: Mapping[str, str]) -> bool:
+    """A shell from `srun --pty` or salloc runs on one node only."""
+    is_shell = _text(environ, "PTY_PORT") and _has_a_terminal(_number(environ, "TASK_PID"))
+    is_special = (_number(environ, "STEP_ID") or 0) >= _FIRST_SPECIAL_STEP
+    return bool(_text(environ, "STEP_NODELIST")) and not (is_shell or is_special)
+
+
+def _has_a_terminal(task: int | None) -> bool:
+    """A step that is started from such a shell inherits its variables, but its tasks have no terminal."""
+    with contextlib.suppress(psutil.Error):
+        return bool(psutil.Process(task).terminal())
+    return bool(psutil.Process().terminal())
+
+
+def _text(environ: Mapping[str, str], name: str) -> str:
+    return environ.get(f"SLURM_{name}", "").strip()
+
+
+def _number(environ: Mapping[str, str], name: str) -> int | None:
+    if not (text := _text(environ, name)):
+        return None
+    if not text.isdecimal() or len(text) > 18:
+        raise UsageError(f"SLURM_{name} cannot be {text[:80]!r}", "unset it, and let SLURM set it")
+    return int(text)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from autobs.core.arguments import Setting, as_switch, is_name, scaled_items
+from autobs.core.arguments import Setting, is_name, scaled_items
 from autobs.core.errors import UsageError
+from autobs.core.switches import as_switch
 from autobs.core.units import KIB
 from autobs.launch.configs.formats import FORMATS, Value
 from autobs.launch.system.files import read_text

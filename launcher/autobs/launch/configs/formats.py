@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autobs.core.arguments import as_switch, is_name
+from autobs.core.arguments import is_name
+from autobs.core.switches import as_switch
 from autobs.core.units import format_number, parse_number
 
 Number = int | float

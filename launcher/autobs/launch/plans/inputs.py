@@ -56,7 +56,7 @@ def data_of(trials: Sequence[Trial]) -> list[str]:
 
 def conditions(job: Job) -> str:
     options = replace(job.options, dry_run=False, json=False, explain=False, plan=None, report=None)
-    return digest(autobs.__version__, options)
+    return digest(autobs.__version__, options, hardware(job))
 
 
 def hardware(job: Job) -> str:

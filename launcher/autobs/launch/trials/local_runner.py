@@ -40,7 +40,7 @@ class LocalRunner:
         free, allowed = resources.free_memory() + server.resident_bytes, job.cluster.memory_bytes
         has_cgroup = allowed and any(room <= allowed for room in resources.cgroup_rooms())
         left = allowed - psutil.Process().memory_info().rss if allowed and not has_cgroup else None
-        self._counted = left if left and job.cluster.kills_by_resident_memory else None
+        self._counted = left if left and job.cluster.kills_by_resident_memory() else None
         self._tasks = max(job.cluster.tasks // job.cluster.nodes, 1)  # Each has a launcher, and they share the node.
         self._host_bytes = min(free, left or free) // self._tasks
 

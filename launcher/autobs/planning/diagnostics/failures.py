@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autobs.core import names
-from autobs.core.arguments import CHECKPOINTING, words
+from autobs.core.arguments import words
 from autobs.core.errors import LaunchError
 from autobs.core.protocol import Resource, Stage
 from autobs.core.units import format_bytes, format_number
@@ -88,7 +88,7 @@ def script_failed(trial: Trial, blames_size: bool = True) -> LaunchError:
 def _switches(evidence: Evidence) -> list[str]:
     """One option each for activation checkpointing and for lower precision, unless the user has typed one."""
     typed, found = {word.partition("=")[0] for word in evidence.task.args}, []
-    for pattern in (rf"(?!.*{names.NEGATED}){CHECKPOINTING}", names.PRECISION):
+    for pattern in (rf"(?!.*{names.NEGATED}){names.CHECKPOINTING}", names.PRECISION):
         options = [
             each for each in (*evidence.first.options, *evidence.first.switches) if re.search(pattern, words(each))
         ]

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from autobs.core.arguments import Setting, may_be_a_value, setting_named, typed_settings, typed_switches, words
+from autobs.core.arguments import Setting, may_be_a_value, setting_named, typed_settings, typed_truth_values, words
 from autobs.core.protocol import Report
+from autobs.core.switches import as_switch
 from autobs.planning.options import Options
 from autobs.planning.task import Task, templates
 from autobs.planning.trials.trial import Trial
@@ -87,7 +88,8 @@ class Evidence:
     def _arguments(self) -> tuple[Setting, ...]:
         """What the script's parsers hold, and what was typed for a parser that we do not know."""
         parsed = self.first.settings
-        typed = (*typed_settings(self.task.args), *typed_switches(self.task.args))
+        switches = (as_switch([name], text) for name, text in typed_truth_values(self.task.args).items())
+        typed = (*typed_settings(self.task.args), *filter(None, switches))
         known = {name for setting in parsed for name in setting.names}
         return (*parsed, *(setting for setting in typed if setting.name not in known))
 

@@ -130,8 +130,9 @@ class Trial:
         return edit.value if edit else None
 
     def changes(self, setting: Setting) -> bool:
-        is_from_zero = not setting.value and self.given(setting) not in (None, setting.value)
-        return is_from_zero or bool(self.candidate and self.candidate.factor_of(setting) != 1)
+        if not self.candidate:
+            return False
+        return edit.is_a_change if (edit := self.candidate.edit_of(setting)) else self.candidate.factor_of(setting) != 1
 
     @property
     def is_spoilt(self) -> bool:

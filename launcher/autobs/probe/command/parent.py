@@ -21,15 +21,15 @@ _POLL_SECONDS = 0.01
 _STARTS_TRAINING = r"(.*/)?(python[\d.]*|torchrun|accelerate|deepspeed|bash|sh|.*\.py|.*\.sh)"
 
 
-def run(program: Program, request: Request) -> NoReturn:
-    reporter, folder = Reporter(request.folder, 0), Path(request.folder)
-    become_worker(request, 0)
+def run(program: Program, request: Request, rank: int) -> NoReturn:
+    reporter, folder = Reporter(request.folder, rank), Path(request.folder)
+    become_worker(request, rank)
     (folder / REQUEST_FILE).write_text(json.dumps(dataclasses.asdict(request)))
     os.environ[VARIABLE] = request.folder
     shims.install(folder)
     first = os.path.basename(program.script) if shims.leaves_the_sandbox(program.script) else program.script
     try:
-        command = subprocess.Popen([first, *request.args[0]])
+        command = subprocess.Popen([first, *request.args[rank]])
     except OSError as error:
         hint = "give the file a first line such as #!/bin/sh, or put its interpreter before it"
         reporter.halt(failure=dataclasses.replace(failure_of(error), traceback="", hint=hint))

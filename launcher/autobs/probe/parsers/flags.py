@@ -9,7 +9,8 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from autobs.core.arguments import Setting, as_switch, is_name
+from autobs.core.arguments import Setting, is_name
+from autobs.core.switches import as_switch
 from autobs.core.units import parse_number
 from autobs.probe.parsers.nested import leaves
 from autobs.probe.patching import Hook, around, when_imported

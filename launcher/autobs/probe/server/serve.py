@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import socket
@@ -53,14 +54,15 @@ class _Server:
             os.environ.pop(name, None)
         os.environ.update(self._program.variables)
         os.waitpid(_fork(gpus.prepare_driver), 0)
-        if self._program.is_command:
-            self._sandbox = Sandbox(self._scratch, self._program.paths, self._program.allowed_hosts)
-            return self._sandbox.stops_native_writes
-        run_script.enter(self._program)
         self._sandbox = Sandbox(self._scratch, self._program.paths, self._program.allowed_hosts)
-        self._preloader = Preloader(self._program, self._scratch)
-        self._preloader.load_leading()
+        self._run_rank = functools.partial(parent.run, self._program) if self._program.is_command else self._preloaded()
         return self._sandbox.stops_native_writes
+
+    def _preloaded(self) -> Callable[[Request, int], NoReturn]:
+        run_script.enter(self._program)
+        preloader = Preloader(self._program, self._scratch)
+        preloader.load_leading()
+        return functools.partial(process.run, self._program, file_bytes=preloader.pages.total_bytes)
 
     def start_ranks(self, request: Any) -> None:
         """Fork the ranks. It answers twice: at once with their process ids, and when the reaper has killed them."""
@@ -69,9 +71,7 @@ class _Server:
         def start(index: int) -> int:
             def run_rank() -> NoReturn:
                 self._channel.close()
-                if self._program.is_command:
-                    parent.run(self._program, request)
-                process.run(self._program, request, index, self._preloader.pages.total_bytes)
+                self._run_rank(request, index)
 
             return _fork(run_rank)
 
