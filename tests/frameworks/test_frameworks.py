@@ -49,7 +49,7 @@ def launch_and_compare(project, line):
     ("line", "ranks"),
     [
         ("accelerate_loop.py --nproc 2", 2),
-        (f"lightning_cli.py --nproc 2 --multiple-of 8 -- {LIGHTNING}", 2),
+        (f"lightning_cli.py --nproc 2 --multiple-of 8 --max-batch-size 40 -- {LIGHTNING}", 2),
         ("hydra_app.py", 1),
         pytest.param("sharded.py --nproc 2", 2, marks=needs_fsdp_on_cpu),
         ("scaled_loop.py", 1),

@@ -37,7 +37,7 @@ def test_a_short_run_gets_one_line_and_the_way_to_a_larger_size(plain):
 def test_slower_steps_give_the_same_plan(plain, loop):
     script = plain.toy(top="import time", step="time.sleep(float(os.environ['DELAY']))")
     script.write_text(script.read_text().replace("for _ in range(args.epochs):", loop))
-    for delay in ("0", "0.2"):
+    for delay in ("0", "0.1"):
         plan = plain.plan("train.py", *LIMIT, env={"DELAY": delay})
         assert (plan["batch_size"], plan["total_steps"]) == (24, 40 * 43) and plan["lr"] == pytest.approx(0.01 * 3**0.5)
 

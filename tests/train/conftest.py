@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -50,3 +51,11 @@ def run_program():
         return output
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """The helpers collect garbage after each failure, which is slow once earlier tests have imported much."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -1,1 +1,1 @@
-"""What only the user's source can tell. It raises doubts, and never lets a batch grow."""
+"""What only the user's source can tell. It makes a trial look further, or raises a doubt."""
