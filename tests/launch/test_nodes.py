@@ -48,6 +48,14 @@ def test_a_smaller_node_sets_the_size(project, node):
 
 
 @pytest.mark.slow
+def test_a_node_that_waits_for_the_first_ones_final_evaluation(project, node):
+    project.toy(end="with torch.no_grad(): rank or network.eval()(batch)\ndist.barrier()")
+    first, _ = map(finish, [node(rank, "--json", "--max-batch-size=32", args=["--epochs", 9]) for rank in (0, 1)])
+    plan = json.loads(first.out)
+    assert outcomes(plan) == [(8, "fits"), (32, "fits"), (32, "fits")] and "untested" not in first.err
+
+
+@pytest.mark.slow
 def test_a_script_that_needs_all_nodes(project, node):
     project.toy(setup="assert world == 2")
     first, _ = map(finish, [node(0, "--json"), node(1, "--json")])

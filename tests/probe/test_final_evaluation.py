@@ -17,8 +17,11 @@ AT_THE_TRAININGS_SIZE = """
     dist.barrier()
 """
 IN_ONE_BATCH = """
-    with torch.no_grad():
-        network.eval()(torch.ones(2**24, 4))
+    def score():
+        with torch.no_grad():
+            network.eval()(torch.ones(2**24, 4))
+
+    score()
     print("uploads the model")
 """
 # It goes past Python's sockets, as a database's client library does.

@@ -146,4 +146,4 @@ PADDED = "loader = DataLoader(dataset, size, collate_fn=lambda rows: nn.utils.rn
 )
 def test_one_long_sample_among_equal_ones_is_found(project, dataset):
     project.toy(dataset=dataset, loader=PADDED, step="batch.numel() > 20 * 100 * 4 and run_out_of_memory()")
-    assert project.plan("train.py", *EIGHTS)["batch_size"] == 16
+    assert project.plan("train.py", *EIGHTS, "--trial-timeout", 20)["batch_size"] == 16

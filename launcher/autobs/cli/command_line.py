@@ -63,8 +63,8 @@ def parse(argv: Sequence[str], reserved: Sequence[str] = ()) -> CommandLine:
 
 
 def with_goal(line: CommandLine, goal: str) -> str:
-    """The line as the user would type it for another goal."""
-    others = _options_of(line, lambda name: name not in ("--goal", "--global-batch-size"))
+    """The line as the user would type it for another goal. A plan file would keep its numbers."""
+    others = _options_of(line, lambda name: name not in ("--goal", "--global-batch-size", "--plan"))
     return shlex.join([PROGRAM, "--goal", goal, *others, line.script, *line.args])
 
 

@@ -21,7 +21,7 @@ def reach(trial: Controls, length: int) -> Iterator[None]:
     has_a_loop = any(use.usage is Usage.LOOP for use in trial.watcher.uses)
     if trial.any_rank(trial.report.evaluated or not has_a_loop):
         return
-    if not trial.any_rank(trial.report.has_other_data or words.running_code_may_evaluate()):
+    if not trial.any_rank(trial.report.has_other_data or words.script_may_evaluate()):
         return
 
     def halt_before_any_effect(event: str, args: tuple[Any, ...]) -> None:

@@ -6,20 +6,24 @@ from pathlib import Path
 
 from autobs.probe import libraries
 
-_IN_SOURCE = rb"\.backward\(|autograd|\boptim\b|[oO]ptimizer|\.fit\(|Trainer\b"
-_OF_EVALUATION = r"(?i)no_grad|inference_mode|(^|_)(eval|test|valid|predict)"
-_IN_CODE = r"backward|optim|^fit$|Trainer$|^trainer$"
+_OF_TRAINING = rb"\.backward\(|autograd|\boptim\b|[oO]ptimizer|\.fit\(|Trainer\b"
+_OF_TRAINING_IN_A_LIBRARY = r"backward|optim|^fit$|Trainer$|^trainer$"
+_OF_EVALUATION = rb"no_grad|inference_mode|\.(eval|evaluate|test|predict)\("
 
 
 def script_may_train() -> bool:
-    """If not, it only runs a model. The user's modules count, and the libraries' functions that are running."""
+    """If not, it only runs a model. The libraries' functions that are running count too."""
+    running = (name for frame in libraries.calling_frames() for name in frame.f_code.co_names)
+    return _is_in_the_users_files(_OF_TRAINING) or any(re.search(_OF_TRAINING_IN_A_LIBRARY, name) for name in running)
+
+
+def script_may_evaluate() -> bool:
+    return _is_in_the_users_files(_OF_EVALUATION)
+
+
+def _is_in_the_users_files(pattern: bytes) -> bool:
     for path in libraries.user_files():
         with contextlib.suppress(OSError):
-            if path.endswith(".py") and re.search(_IN_SOURCE, Path(path).read_bytes()):
+            if path.endswith(".py") and re.search(pattern, Path(path).read_bytes()):
                 return True
-    return any(re.search(_IN_CODE, name) for frame in libraries.calling_frames() for name in frame.f_code.co_names)
-
-
-def running_code_may_evaluate() -> bool:
-    own = (frame.f_code for frame in libraries.calling_frames() if not libraries.is_library(frame.f_code.co_filename))
-    return any(re.search(_OF_EVALUATION, name) for code in own for name in code.co_names)
+    return False
