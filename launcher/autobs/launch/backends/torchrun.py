@@ -23,7 +23,7 @@ _WITH_VALUE = """
     nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf max-restarts monitor-interval start-method
     event-log-handler role log-dir redirects tee local-ranks-filter duplicate-stdout-filters
     duplicate-stderr-filters node-rank master-addr master-port local-addr logs-specs numa-binding
-    signals-to-handle shutdown-timeout
+    signals-to-handle shutdown-timeout log-line-prefix-template exit-barrier-timeout print-completion
 """
 _SWITCHES = "standalone module no-python run-path virtual-local-rank"
 TAKES_VALUE = {f"--{name}": name not in _SWITCHES.split() for name in f"{_WITH_VALUE} {_SWITCHES}".split()}
