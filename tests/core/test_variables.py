@@ -13,7 +13,18 @@ def test_a_name_that_only_resembles_a_secret_or_a_terminal_counts(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "DB_PASS", "LANG", "NO_COLOR"]
+    "name",
+    [
+        "HF_TOKEN",
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "PGPASSWORD",
+        "DB_PASS",
+        "DB_PASS_PROD",
+        "DB_PASS2",
+        "LANG",
+        "NO_COLOR",
+    ],
 )
 def test_a_secret_or_a_terminal_does_not(name):
     assert not may_hold_a_setting(name)

@@ -53,7 +53,7 @@ _FLEETING = (
 
 
 # A plan file is often shared, and the digest of a password can be guessed.
-_SECRET = r".*(TOKEN|KEY(_ID)?|PASS|PWD)|.*(SECRET|PASS(WORD|WD|PHRASE)|CREDENTIAL|API_?KEY).*"
+_SECRET = r".*(TOKEN|KEY(_ID)?|PASS|PWD)|.*(SECRET|PASS(WORD|WD|PHRASE|[\d_])|CREDENTIAL|API_?KEY).*"
 # Libraries read these in native code, or as they are imported, where no trial sees it.
 READ_NATIVELY = (
     "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING",
