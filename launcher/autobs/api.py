@@ -102,8 +102,7 @@ def search_job(job: Job, nodes: Nodes, runner: LocalRunner, log: TrialLog) -> De
     if not isinstance(done, Done):
         log.show(None)
         return done
-    if any(edit.is_a_change for edit in done.edits):
-        job.backend.check_can_be_edited((job.script, *job.args))
+    job.check_can_get(done.edits)
     script = done.space.script
     decision = inputs.added_to(decision_from(done, log.rows(script)), job, script.evidence.trials)
     if job.goal.searches:

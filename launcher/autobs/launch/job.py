@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 
 from autobs.core import variables
@@ -14,7 +14,7 @@ from autobs.launch.configs import copies, files
 from autobs.launch.system import resources
 from autobs.launch.system.gpus import likely_gpus
 from autobs.launch.topology import Topology
-from autobs.planning.candidate import Candidate
+from autobs.planning.candidate import Candidate, Edit
 from autobs.planning.goals import Goal, goal_for
 from autobs.planning.options import Options
 from autobs.planning.plan import Decision, Plan
@@ -78,6 +78,10 @@ class Job(Invocation):
             resources.cpus(self.cluster.cpus) * self.topology.nodes,
             self.machines,
         )
+
+    def check_can_get(self, edits: Sequence[Edit]) -> None:
+        if any(edit.is_a_change for edit in edits):
+            self.backend.check_can_be_edited((self.script, *self.args))
 
     def edited_args(self, candidate: Candidate | None) -> tuple[str, ...]:
         """These still name the original config files."""

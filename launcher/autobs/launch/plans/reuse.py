@@ -69,8 +69,7 @@ def _rechecked(stored: Stored, decision: Decision, changes: str, run: Run, progr
     job, has_begun = stored.job, stored.place is not Place.FILE
     since = f"{changes} changed since the plan {stored.path} was made"
     progress.note(f"{stored.reason}, and trials check it, because {changes} changed since")
-    if any(edit.is_a_change for edit in decision.edits):
-        job.backend.check_can_be_edited((job.script, *job.args))
+    job.check_can_get(decision.edits)
     as_written = run(AS_WRITTEN)
     if as_written.report.steps and as_written.ranks != decision.world_size:
         raise UsageError(f"{since}: it has a world size of {decision.world_size}, not {as_written.ranks}", stored.hint)

@@ -39,21 +39,20 @@ def in_words(done: Done) -> str:
     script, trial, first = done.space.script, done.trial, done.as_written or done.space.script.evidence.trials[0]
     if not (trial and trial.timed_steps):
         return ""
-    per_epoch = script.steps_per_epoch(done.candidate)
+    per_epoch, whole = script.steps_per_epoch(done.candidate), _whole_run(script, done.candidate, trial)
 
-    whole = _whole_run(script, done.candidate, trial)
-
-    def seconds(numbers: Candidate, measured: Trial) -> float:
+    def part(numbers: Candidate, measured: Trial) -> float:
         growth = script.step_growth(done.candidate) / script.step_growth(numbers)
         steps = script.steps_per_epoch(numbers) or 1000 * growth
-        return (whole and _whole_run(script, numbers, measured)) or _training(measured, steps, 1 if per_epoch else 0)
+        return _training(measured, steps, 1 if per_epoch else 0)
 
-    planned, spread = seconds(done.candidate, trial), _spread(trial)
+    planned, spread = whole or part(done.candidate, trial), _spread(trial)
     what = "" if whole else " for an epoch" if per_epoch else " for 1,000 steps"
     low, high = format_seconds(planned / spread), format_seconds(planned * spread)
     parts = [f"about {format_seconds(planned)}{what} ({low} to {high})"]
     if first.fits and first.timed_steps and (done.switches or done.candidate.batch_size != script.batch.default):
-        parts.append(f"as written about {format_seconds(seconds(script.as_written, first))}")
+        own = (whole and _whole_run(script, script.as_written, first)) or part(script.as_written, first)
+        parts.append(f"as written about {format_seconds(own)}")
     if missing := list(_left_out(script, trial)):
         parts.append(f"without {' and '.join(missing)}")
     return "; ".join(parts)

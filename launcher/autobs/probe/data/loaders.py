@@ -243,13 +243,15 @@ class Loaders:
             is_due = self.wants_worst and not (self.replacement or (self.feeds_short_batch and state.ends_short_next))
         else:
             is_due = state.drawn == self._most_batches(state) - 2 and (state.length or 0) > state.drawn + 2
+        if not is_due:
+            return batch
         deadline = time.monotonic() + self._request.config.patience
 
         def has_time() -> bool:
             self._reporter.tick()
             return time.monotonic() < deadline
 
-        worst = state.worst_batch(has_time) if is_due else None
+        worst = state.worst_batch(has_time)
         return batch if worst is None else worst
 
     def _is_held_out(self, state: LoaderState) -> bool:

@@ -70,8 +70,10 @@ def scan(dataset: Any, name: str, share_if_alike: float, has_time: Callable[[], 
         is_stale = os.path.exists(path)
         for index in indices:
             findings.add(index, *measure(dataset[index]))
-            findings.ran_out_of_time = not (is_spent(findings) or has_time())
-            if is_spent(findings) or findings.ran_out_of_time:
+            if is_spent(findings):
+                break
+            if not has_time():
+                findings.ran_out_of_time = True
                 break
             # The rank that this share belongs to may finish it first.
             if not is_stale and findings.seen % 64 == 0 and (stored := _load(path, dataset)):
@@ -86,11 +88,15 @@ def scan(dataset: Any, name: str, share_if_alike: float, has_time: Callable[[], 
     def is_spent(findings: Findings) -> bool:
         return findings.cost > _BUDGET * (1 if glance.varies or findings.varies else share_if_alike)
 
-    hints = likely_largest(dataset) if share_if_alike else []
+    hints: list[int] = []
+
+    def first_look() -> Iterable[int]:
+        """It runs only if no earlier trial has stored its findings, since the hints may take seconds."""
+        hints.extend(likely_largest(dataset) if share_if_alike else ())
+        yield from (*hints, *shuffled(range(length), _GLANCE_SAMPLES))
+
     glance = share(
-        "glance",
-        (*hints, *shuffled(range(length), _GLANCE_SAMPLES)),
-        lambda findings: findings.seen > len(hints) + 3 and findings.cost > _BUDGET * _GLANCE_SHARE,
+        "glance", first_look(), lambda each: each.seen > len(hints) + 3 and each.cost > _BUDGET * _GLANCE_SHARE
     )
     own = int(os.environ.get("LOCAL_RANK", 0))
     parts = (*range(own, ranks), *range(own)) if glance.varies or share_if_alike else ()
