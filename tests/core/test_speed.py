@@ -11,24 +11,24 @@ ANY_SIZE = Sizes(1, 1000)
 RISING = {8: 100, 16: 140, 32: 180, 64: 200, 128: 200, 256: 200, 512: 200}
 
 
-def search(rate_of, sizes=ANY_SIZE, start=8):
+def search(rate_of, low=8, high=1000):
     """The sizes tried and the choice. `rate_of(size, trial)` is samples a second, or None if it does not fit."""
     results = []
-    while size := doubling.next_to_time(results, sizes, start):
+    while size := doubling.next_to_time(results, low, high):
         rate = rate_of(size, len(results))
         results.append(Result(size, bool(rate), step_seconds=(size / rate,) * 7 if rate else ()))
-    return [result.size for result in results], doubling.fastest(results, sizes)
+    return [result.size for result in results], doubling.fastest(results)
 
 
 @pytest.mark.parametrize(
     ("rates", "tried", "choice"),
     [
-        ({8: 100, 16: 190, 32: 197, 64: 198, 128: 500}, [8, 16, 32, 64, 16, 32], 16),
-        ({8: 100, 16: 200, 32: 150, 64: 500}, [8, 16, 32, 16, 32], 16),
+        ({8: 100, 16: 190, 32: 197, 64: 198, 128: 199, 256: 500}, [8, 16, 32, 64, 128] * 3, 16),
+        ({8: 100, 16: 200, 32: 150, 64: 500}, [8, 16, 32, 64, 128], 64),
         ({8: 100, 16: 200}, [8, 16, 32], 16),
-        ({2: 50, 1: 25}, [8, 4, 2], 2),
+        ({}, [8], None),
     ],
-    ids=["plateau", "drop", "out of memory", "default too large"],
+    ids=["plateau", "one dip", "out of memory", "nothing fits"],
 )
 def test_it_takes_the_smallest_size_near_the_best(rates, tried, choice):
     assert search(lambda size, _: rates.get(size)) == (tried, choice)
@@ -41,18 +41,9 @@ def test_a_slow_spell_does_not_change_the_choice(first, length):
     assert choice == 64
 
 
-@pytest.mark.parametrize(
-    ("sizes", "start", "tried"),
-    [
-        (Sizes(1, 64, epoch_samples=12_933), 1, [1, 3, 8, 16, 32, 64]),
-        (Sizes(1, 100, multiple=24), 8, [24, 48, 96]),
-        (Sizes(1, 70), 16, [16, 32, 64]),
-        (Sizes(1, 500, only=(1, 5, 25, 125)), 1, [1, 5, 25, 125]),
-    ],
-    ids=["a last batch of one", "a multiple", "a bound just above", "few sizes"],
-)
-def test_it_doubles_as_nearly_as_the_sizes_allow(sizes, start, tried):
-    assert search(lambda size, _: size, sizes, start)[0] == tried
+@pytest.mark.parametrize(("high", "tried"), [(70, [16, 32, 64]), (100, [16, 32, 64, 100]), (3, [16])])
+def test_the_bound_is_tried_unless_it_is_just_above_a_doubling(high, tried):
+    assert search(lambda size, _: size, 16, high)[0] == tried
 
 
 @given(st.integers(1, 600), st.randoms(use_true_random=False))
@@ -62,7 +53,7 @@ def test_whatever_the_timings_it_ends_with_a_size_that_never_failed(start, rando
     def rate_of(size, _):
         return random.uniform(1, 3) if random.random() < 0.9 else failed.append(size)
 
-    tried, choice = search(rate_of, start=start)
+    tried, choice = search(rate_of, start)
     assert max(map(tried.count, tried)) <= doubling.MOST_TIMINGS
     assert choice is None or (choice in tried and all(choice < size for size in failed))
 

@@ -30,7 +30,7 @@ def tune(monkeypatch):
 
 
 def test_takes_the_smallest_size_on_the_plateau(tune):
-    assert tune(lambda size: max(size, 8), dataset_size=10_000) == (8, [1, 2, 4, 8, 16])
+    assert tune(lambda size: max(size, 8), dataset_size=10_000) == (8, [1, 2, 4, 8, 16, 32])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from autobs.core.sizes import Sizes
 TIMED_STEPS = 7
 EPOCH_SHARE = 1 / 5
 NEARLY_AS_FAST = 0.05
-PLATEAU = 0.02
+_PLATEAU = 0.02
 SMALLEST_GROWTH = 1.2  # A size just above the last would measure only noise.
 
 
@@ -22,6 +22,12 @@ def samples_per_second(samples: int, step_seconds: Sequence[float]) -> float:
 def throughput(result: Result) -> float:
     """The samples a second on one device."""
     return samples_per_second(result.size, result.step_seconds)
+
+
+def may_rise(timed: Sequence[Result]) -> bool:
+    """Whether a size beyond these rising ones may be faster. Timings are noisy, so two in a row must be no faster."""
+    speeds = list(map(throughput, timed))
+    return len(speeds) < 3 or max(speeds[-2:]) > max(speeds[:-2]) * (1 + _PLATEAU)
 
 
 def in_turns(timings: Sequence[Result]) -> dict[int, float]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable
 
 from autobs.core.search import Result
-from autobs.core.sizes import Sizes
 from autobs.core.speed import EPOCH_SHARE, TIMED_STEPS, throughput
 from autobs.train.common import ranks
 from autobs.train.common.attempts import Failure, attempt, free_memory
@@ -47,12 +46,12 @@ def fastest_batch_size(
     check_counts(dataset_size=dataset_size, min_batch_size=min_batch_size, max_trials=max_trials)
     check_counts(max_batch_size=max_batch_size, least=min_batch_size)
     epoch_bound = int(dataset_size / ranks.world_size() * EPOCH_SHARE) if dataset_size else sys.maxsize
-    sizes = Sizes(min_batch_size, max(min_batch_size, min(epoch_bound, max_batch_size or epoch_bound)))
+    high = min(epoch_bound, max_batch_size or epoch_bound)
 
     results: list[Result] = []
     failure = None
     with undone_afterwards(step, list(preserve)) as snapshot:
-        while len(results) < max_trials and (size := next_to_time(results, sizes, min_batch_size)):
+        while len(results) < max_trials and (size := next_to_time(results, min_batch_size, high)):
             outcome = attempt(functools.partial(_time_steps, step, size, snapshot))
             if isinstance(outcome, Failure):
                 hint = f"pass a max_batch_size under {size}, or use autobs-launch --goal fastest"
@@ -67,7 +66,7 @@ def fastest_batch_size(
                 reset()
     free_memory()
 
-    if (best := fastest(results, sizes)) is None:
+    if (best := fastest(results)) is None:
         assert failure
         raise RuntimeError(f"the step {failure.summary} even at size {min_batch_size}") from failure.error
     return best

@@ -86,11 +86,7 @@ class _Climb:
     def _next_size(self) -> int | None:
         """The ranks vote on each growth, so they take the same number of steps."""
         rungs, largest, any_rank = self._rungs, self._largest(), self._trial.any_rank
-        if self._config.is_timed:  # Each rung has one timing, so it takes two sizes in a row that were no faster.
-            speeds = [speed.throughput(rung) for rung in rungs]
-            has_more_to_show = len(rungs) < 3 or max(speeds[-2:]) > max(speeds[:-2]) * (1 + speed.PLATEAU)
-        else:
-            has_more_to_show = len(rungs) < 2 or not self._fits(largest)
+        has_more_to_show = speed.may_rise(rungs) if self._config.is_timed else len(rungs) < 2 or not self._fits(largest)
         if not any_rank(has_more_to_show) or any_rank(self._trial.steps_left <= 2 * (self._lag + 2) + _MOST_LAG):
             return None
         for growth in _TIMED_GROWTHS if self._config.is_timed else _GROWTHS:
