@@ -33,6 +33,8 @@ def digest(*values: object) -> str:
 
 
 def _convert(kind: Any, data: Any, key: str, lenient: bool) -> Any:
+    if type(data) is kind and not lenient:  # A trial's reports hold thousands of plain values.
+        return data
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
         if data is None and types.NoneType in parts:

@@ -47,7 +47,7 @@ class Reporter:
             threading.Event().wait()
 
     def _write(self, changes: dict[str, Any]) -> None:
-        line = json.dumps({"from": self._rank, **changes}, default=dataclasses.asdict) + "\n"
+        line = json.dumps({"from": self._rank, **changes}, default=vars) + "\n"
         # The file is opened each time, because scripts close descriptors. A single append keeps the line whole.
         handle = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         os.write(handle, line.encode())

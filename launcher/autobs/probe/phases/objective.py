@@ -23,7 +23,6 @@ def read(trial: Controls, length: int) -> Iterator[None]:
     repeated, readings = _feed(trial), list[Reading]()
     trial.rewind_generators()  # Two trials of one size then draw the same noise.
     yield  # The script may have fetched a batch ahead.
-    trial.gradients.clear()  # The steps so far have added to the count of weights without a gradient.
     trial.gradients.is_reading, batches = True, 0
     for taken in range(1, length + 1):
         yield

@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 
 from autobs.core.protocol import FILES_FOLDER, MOUNTED_FOLDER
+from autobs.probe import forks
 from autobs.probe.sandbox.layout import Layout, is_under, outermost
 from autobs.probe.sandbox.syscalls import call
 
@@ -40,7 +41,7 @@ def isolate(layout: Layout, outputs: Iterable[str]) -> Layout | None:
 
     Returns None, and changes nothing, where that does not work.
     """
-    if sys.platform != "linux" or not _works(layout):
+    if sys.platform != "linux" or not forks.holds(lambda: _works(layout)):
         return None
     kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
 
@@ -120,20 +121,14 @@ def drop_privileges() -> None:
 
 
 def _works(layout: Layout) -> bool:
-    """Try all of it in a child, since a process cannot leave a user namespace."""
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] == 0
-    status = 1
-    try:
-        folder, root = f"{layout.scratch}/check", os.stat("/")
-        os.makedirs(f"{folder}/lower/inner")
-        _enter_namespace(layout)
-        with covered(Layout(layout.scratch, folder, mounted=(f"{folder}/lower",))) as trial:
-            shutil.rmtree(f"{trial.mounted[0]}/inner")
-            os.mkdir(f"{trial.mounted[0]}/inner")  # This needs extended attributes in scratch space.
-        status = int(not os.path.samestat(root, os.stat("/")))  # Returning to a namespace undoes a chroot.
-    finally:
-        os._exit(status)
+    """It tries all of it, and so has to run in a fork: a process cannot leave a user namespace."""
+    folder, root = f"{layout.scratch}/check", os.stat("/")
+    os.makedirs(f"{folder}/lower/inner")
+    _enter_namespace(layout)
+    with covered(Layout(layout.scratch, folder, mounted=(f"{folder}/lower",))) as trial:
+        shutil.rmtree(f"{trial.mounted[0]}/inner")
+        os.mkdir(f"{trial.mounted[0]}/inner")  # This needs extended attributes in scratch space.
+    return os.path.samestat(root, os.stat("/"))  # Returning to a namespace undoes a chroot.
 
 
 def _enter_namespace(layout: Layout) -> tuple[int, ...]:

@@ -5,16 +5,15 @@ import os
 import sys
 import threading
 
+from autobs.probe import forks
+
 _DEVICE_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)  # It restarts itself after a fork.
 
 
 def is_safe() -> bool:
-    torch = sys.modules.get("torch")
-    if not (child := os.fork()):
-        backends = [getattr(torch, name, None) for name in ("cuda", "xpu")]
-        os._exit(any(backend and backend._is_in_bad_fork() for backend in backends))
-    if os.waitpid(child, 0)[1] or threading.active_count() > 1:
+    backends = [each for name in ("cuda", "xpu") if (each := getattr(sys.modules.get("torch"), name, None))]
+    if not forks.holds(lambda: not any(each._is_in_bad_fork() for each in backends)) or threading.active_count() > 1:
         return False
     # Libraries that prepare for a fork have stopped their threads by now.
     threads = [_read_link_or_text(f"/proc/self/task/{task}/comm") for task in os.listdir("/proc/self/task")]

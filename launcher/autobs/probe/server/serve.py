@@ -6,13 +6,12 @@ import functools
 import json
 import os
 import socket
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from autobs.core.protocol import Program, Request
 from autobs.core.records import load
-from autobs.probe import sandbox
+from autobs.probe import forks, sandbox
 from autobs.probe.command import parent
 from autobs.probe.rank import process, run_script
 from autobs.probe.reporter import Reporter
@@ -40,7 +39,7 @@ class _Server:
 
     def find_gpus(self) -> Any:
         reading, writing = os.pipe()
-        child = _fork(lambda: os.write(writing, json.dumps(gpus.find(), default=dataclasses.asdict).encode()))
+        child = forks.start(lambda: os.write(writing, json.dumps(gpus.find(), default=dataclasses.asdict).encode()))
         os.close(writing)
         with open(reading) as pipe:
             found = pipe.read()
@@ -53,7 +52,7 @@ class _Server:
         for name in self._program.varying:
             os.environ.pop(name, None)
         os.environ.update(self._program.variables)
-        os.waitpid(_fork(gpus.prepare_driver), 0)
+        os.waitpid(forks.start(gpus.prepare_driver), 0)
         self._sandbox = Sandbox(self._scratch, self._program.paths, self._program.allowed_hosts)
         self._run_rank = functools.partial(parent.run, self._program) if self._program.is_command else self._preloaded()
         return self._sandbox.stops_native_writes
@@ -73,7 +72,7 @@ class _Server:
                 self._channel.close()
                 self._run_rank(request, index)
 
-            return _fork(run_rank)
+            return forks.start(run_rank)
 
         def start_all() -> None:
             # The ranks share their parent's Landlock domain. In sibling domains they could not share handles.
@@ -86,17 +85,6 @@ class _Server:
                     Reporter(request.folder, ranks.pop(ended)).update(exit_status=os.waitstatus_to_exitcode(status))
 
         with self._sandbox.trial(request.folder) as layout:
-            leader = _fork(start_all)
+            leader = forks.start(start_all)
         if os.waitpid(leader, 0)[1]:
             raise RuntimeError("the parent of the ranks has failed")
-
-
-def _fork(work: Callable[[], object]) -> int:
-    if process := os.fork():
-        return process
-    try:
-        work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)

@@ -42,7 +42,8 @@ class Gradients:
         if not self.weights:
             ends = _plain([*weights[:2], *weights[-2:]])
             self.weights = " ".join(f"{each.reshape(-1)[:_SUMS].float().abs().sum().item():.4g}" for each in ends)
-        self._untouched += sum(each.requires_grad and each.grad is None for each in weights)
+        if self.is_reading:
+            self._untouched += sum(each.requires_grad and each.grad is None for each in weights)
         scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer undoes the loss scale by itself.
         for gradient in _plain([each.grad for each in weights]):
             if self.is_reading:
