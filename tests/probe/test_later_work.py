@@ -147,3 +147,27 @@ PADDED = "loader = DataLoader(dataset, size, collate_fn=lambda rows: nn.utils.rn
 def test_one_long_sample_among_equal_ones_is_found(project, dataset):
     project.toy(dataset=dataset, loader=PADDED, step="batch.numel() > 20 * 100 * 4 and run_out_of_memory()")
     assert project.plan("train.py", *EIGHTS, "--trial-timeout", 20)["batch_size"] == 16
+
+
+LARGE_CHECKPOINT = """
+    with open("last.pt", "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, 1100 << 20)
+    __import__("time").sleep(0.7)
+"""
+UNFREEZES = "if _ >= 10: heavy()"
+
+
+def test_a_large_checkpoint_does_not_hide_a_later_epoch(project):
+    project.toy(setup=WORK, step=UNFREEZES, epoch_end=LARGE_CHECKPOINT)
+    plan = project.plan("train.py", "--max-batch-size", 32, "--multiple-of", 16, *LONG, "--epochs", 20)
+    assert plan["batch_size"] == 16
+
+
+@pytest.mark.parametrize(("step", "size"), [(UNFREEZES, 8), ("", 32)], ids=["waits for an epoch", "does not"])
+def test_an_evaluation_that_outlasts_the_trial_keeps_the_size_if_it_hides_a_later_epoch(plain, step, size):
+    endless = "with torch.no_grad():\n    while True: network(batch)"
+    plain.toy(setup=WORK, step=step, epoch_end=endless)
+    plan = plain.plan("train.py", *EIGHTS, "--trial-timeout", 5, *LONG, "--epochs", 20)
+    assert plan["batch_size"] == size
+    assert ("from epoch 10" in plan["limited_by"]) == bool(step)
+    assert any("what follows is untested" in warning for warning in plan["warnings"])

@@ -297,6 +297,7 @@ class Use:
     usage: Usage
     names: tuple[str, ...]  # The settings, attributes or keys that the number comes from.
     sightings: tuple[Sighting, ...] = ()  # The first few, and the last.
+    marks: tuple[int, ...] = ()  # For a loop, the indices before its last for which the script still waits.
 
     @property
     def follows_the_epochs(self) -> bool:
@@ -321,7 +322,7 @@ class Climb:
     rungs: tuple[Result, ...] = ()  # By rising size, on the worst batch. The first is the script's own size.
     timings: tuple[Result, ...] = ()  # Of ordinary batches: one for each size in each round.
     feeding: int = 0  # The size being fed now, or 0. If the trial ends with one, the climb has cut it short.
-    failure: Failure | None = None  # In the climb or after it. It is no failure of the trial.
+    failure: Failure | None = None  # One that planning lays to the climb, and not to the trial's size.
     samples: int = 0  # All that it fed.
 
     @property
@@ -431,7 +432,7 @@ class Report:
     settled: bool = False  # Training fits. Only evaluation can still fail the trial.
     was_cut: bool = False  # An epoch, an interval or a threshold was brought forward, which the script may not expect.
     has_ended_epoch: bool = False
-    was_abandoned: bool = False  # The work after its steps took too long, and the launcher ended it.
+    was_abandoned: bool = False  # The launcher ended it, since the work after its steps took too much time or space.
     done: bool = False
     failure: Failure | None = None
     exit_status: int | None = None

@@ -82,6 +82,11 @@ class Reason(enum.Enum):
         "no trial saw the end of the warm-up; if the script scales its learning rate itself, pass --lr-scaling none",
     )
     UNREACHED_WORK = "{}, which no trial reached", "to allow more, make that number an option of the script"
+    MISSED_WORK = (
+        "{}, which comes after work that took a trial too much time or scratch space",
+        "to allow more, raise --trial-timeout, or set TMPDIR to a disk with room for a few checkpoints",
+    )
+    OPEN_CONNECTION = "a connection to {}, which ends each trial before the evaluation"
     UNSEEN_SHAPES = (
         "steps that differ in shape, of which the trials saw too few",
         "to allow more, raise --trial-timeout, or pad the batches to one shape",
@@ -121,5 +126,5 @@ class Limit:
     @property
     def may_lift(self) -> bool:
         """Whether it may be gone at the next launch, which a trial of the answer would not show."""
-        for_time = (Reason.TIMEOUT, Reason.UNREACHED_WORK, Reason.UNSEEN_SHAPES, Reason.SLOW_SAMPLES)
-        return self.reason in (*for_time, Reason.OTHER_MEMORY)
+        unseen = (Reason.UNREACHED_WORK, Reason.MISSED_WORK, Reason.UNSEEN_SHAPES, Reason.SLOW_SAMPLES)
+        return self.reason in (*unseen, Reason.TIMEOUT, Reason.OTHER_MEMORY, Reason.OPEN_CONNECTION)

@@ -16,6 +16,7 @@ from autobs.planning.options import Options
 from autobs.planning.plan import TrialRow
 from autobs.planning.script.facts import Script
 from autobs.planning.search.steps import Switched, Try
+from autobs.planning.trials.blame import acquitted
 from autobs.planning.trials.trial import Trial, TrialRunner, Verdict
 
 
@@ -66,9 +67,9 @@ class TrialLog:
         )
         with self.progress.working(f"trial {len(self._trials) + 1}: {what}"):
             config = functools.reduce(lambda so_far, concede: concede(so_far), self._concessions, config)
-            trial = runner(candidate, config)
+            trial = acquitted(runner(candidate, config))
             for concede in self._possible_causes(trial):
-                if (again := runner(candidate, concede(config))).ending != trial.ending:
+                if (again := acquitted(runner(candidate, concede(config)))).ending != trial.ending:
                     trial = again
                     self._concessions.append(concede)
                     break

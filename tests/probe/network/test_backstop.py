@@ -177,20 +177,9 @@ def test_nothing_is_brought_forward_beside_a_connection_that_cannot_be_held_back
             open(os.environ["TRITON_CACHE_DIR"] + "/saved", "w")
     """
     project.toy(setup=setup, step="if (step + 1) % save_every == 0: save()", epoch_end="save()")
-    words = (
-        "unshare",
-        "-Urn",
-        "sh",
-        "-c",
-        network,
-        "sh",
-        LAUNCH,
-        "--goal",
-        "balanced",
-        "--dry-run",
-        *options,
-        "train.py",
-    )
-    done = project.run(*words, "--samples", 100_000, env={"TRITON_CACHE_DIR": str(project.home / "cache")})
+    launch = (LAUNCH, "--goal", "balanced", "--dry-run", *options, "train.py", "--samples", 100_000, "--epochs", 3)
+    env = {"TRITON_CACHE_DIR": str(project.home / "cache")}
+    done = project.run("unshare", "-Urn", "sh", "-c", network, "sh", *launch, env=env)
     assert (project.home / "cache/saved").exists() == saves
     assert ("holds a connection to 192.0.2.7:5432" in done.err) != saves
+    assert ("batch size 8, limited by a connection to 192.0.2.7:5432" in done.err) != saves

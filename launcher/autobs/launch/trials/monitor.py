@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autobs.core.oom import Cause, classify_text
 from autobs.core.protocol import COPY_TAG, HELD_FILE, STRAYS_FILE, Failure, Report, Request, Stage, output_file
-from autobs.core.units import GIB, count
+from autobs.core.units import count
 from autobs.launch.trials import caches, scratch, stacks
 from autobs.launch.trials.command_inbox import CommandInbox
 from autobs.launch.trials.host_limits import HostLimits, memory_failure
@@ -23,9 +23,7 @@ PEER_FAILURE_SECONDS = 2.0  # How long to wait for the cause, when ranks have on
 POLL_SECONDS = 0.02
 _QUIET_SECONDS = 10
 _TIMEOUTS_FOR_A_COMPILE = 24
-_CHECKPOINT_BYTES = GIB
 _MOST_REMARKS, _MOST_PATHS = 8, 200
-_CLIMB_STALLED = Failure(Cause.OTHER, "a step took too long")
 
 
 class TrialMonitor:
@@ -133,8 +131,9 @@ class TrialMonitor:
             self._patience = min(self._patience, self._trial.config.patience + now - self._started)
         if steps != self._steps:
             self._steps, self._stepped = steps, now
-        may_hang = self._is_patient and not self._lead(0).is_past_training and now - self._progressed > 1
-        return now - self._stepped > self._patience and not may_hang
+        # Only progress tells slow work from a hang, so a patient trial leaves silence to the timeout.
+        waits_out_silence = self._is_patient and not self._lead(0).is_past_training
+        return (self._progressed if waits_out_silence else now) - self._stepped > self._patience
 
     def _have_all_prepared(self, now: float) -> bool:
         """A rank that has not halted may still be downloading, or may only wait for one that has."""
@@ -153,10 +152,9 @@ class TrialMonitor:
         """The checks that cost too much for every poll."""
         self._surveyed, sizes = time.monotonic(), scratch.sizes_under(str(self._folder))
         earlier, self._scratch_bytes = self._scratch_bytes, sum(sizes.values())
-        is_settled = all(report.settled for report in self._reports)
-        if is_settled and self._scratch_bytes > min(self._limits.scratch_bytes, _CHECKPOINT_BYTES):
-            return self._finished()
         if self._scratch_bytes > self._limits.scratch_bytes:
+            if all(report.settled for report in self._reports):
+                return self._finished(was_abandoned=True)
             return self._failed(0, self._writes.overflow(sizes, self._has_stepped))
         self._inbox.survey(self._server.tree)
         is_starting = self._inbox.is_loading and any(
@@ -181,39 +179,10 @@ class TrialMonitor:
         cause = classify_text("\n".join([*lines[-5:], summary]))
         return Failure(cause, f"{summary}: {lines[-1][:400]}" if lines and status > 0 else summary)
 
-    @property
-    def _is_climbing(self) -> bool:
-        return any(report.climb.feeding for report in self._reports)
-
-    def _may_be_from_the_climb(self, failure: Failure) -> bool:
-        """Larger batches may have left the script's state unfit, such as a pointer into a queue. A new trial tells."""
-        lead = self._lead(0)
-        # A script may keep its outputs for a whole epoch, but no real epoch has more samples than that.
-        epoch = lead.loader.epoch_samples if lead.loader else None
-        is_too_large = failure.cause.too_large and lead.climb.samples <= (epoch or lead.climb.samples)
-        has_its_own_cause = (
-            is_too_large
-            or lead.is_in_later_epochs
-            or replace(self._trial, report=lead).is_counting
-            or "StopIteration" in failure.summary
-        )
-        return lead.climb.has_begun and not has_its_own_cause
-
-    def _ended_by_the_climb(self, failure: Failure) -> Trial:
-        """The script was not written for those batches, so what they did to it is no failure of the trial."""
-        lead = self._lead(0)
-        return self._ended(0, replace(lead, failure=None, climb=replace(lead.climb, failure=failure)))
-
     def _finished(self, was_abandoned: bool = False) -> Trial:
-        if was_abandoned and self._is_climbing:
-            return self._ended_by_the_climb(_CLIMB_STALLED)
         return self._ended(0, replace(self._lead(0), failure=None, was_abandoned=was_abandoned))
 
     def _failed(self, rank: int, failure: Failure) -> Trial:
-        if self._lead(0).is_past_training and not failure.cause.too_large:  # It may miss its best checkpoint.
-            return self._finished()
-        if self._is_climbing or self._may_be_from_the_climb(failure):
-            return self._ended_by_the_climb(failure)
         if failure.cause is not Cause.OTHER:  # The memory and the stage of the failing rank matter.
             return self._ended(rank, replace(self._reports[rank], failure=failure))
         hint = failure.hint or self._writes.refusal_hint(self._output(rank), self._has_stepped)
@@ -221,8 +190,6 @@ class TrialMonitor:
         return self._ended(rank, replace(self._lead(rank), failure=replace(failure, hint=hint), short_batch_of=short))
 
     def timed_out(self) -> Trial:
-        if self._is_climbing:
-            return self._ended_by_the_climb(_CLIMB_STALLED)
         rank = min(range(len(self._reports)), key=lambda each: len(self._reports[each].steps))
         report, all_settled = self._reports[rank], all(report.settled for report in self._reports)
         summary = (

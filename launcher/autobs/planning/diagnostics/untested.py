@@ -28,7 +28,7 @@ def _gaps(script: Script, trial: Trial) -> Iterator[str]:
     if not (report.evaluated or report.is_inference) and (sign := _sign_of_evaluation(script, trial)):
         yield f"no trial reached the script's evaluation, though {sign}, so its memory is untested"
     if report.was_abandoned:
-        yield "the work after the trial's steps, such as evaluation, took too long to wait for, so its end is untested"
+        yield "an evaluation or a checkpoint took a trial too much time or scratch space, so what follows is untested"
     elif report.evaluation_varies:
         yield "the batches of evaluation differ in cost, and no trial ran them all"
     if trial.is_still_rising:

@@ -22,9 +22,14 @@ _CALLS_OF_A_GENERATION = 4  # Of the model, for one batch.
 def of_a_larger_size(space: Space) -> Limit | None:
     """Why the size must not grow, even in place of accumulation."""
     script, own = space.script, space.script.evidence.trials[0]
-    for trial in (trial for _, trial in script.tried if trial.fits and trial.is_complete):
+    for size, trial in (pair for pair in script.tried if pair[1].fits and pair[1].is_complete):
         if trial.unreached_work:
             return Reason.UNREACHED_WORK(trial.unreached_work[0])
+        if trial.missed_work:
+            return Reason.MISSED_WORK(trial.missed_work)
+        # The first trial alone may hold one that is left over from a download.
+        if size > script.batch.default and trial.report.open_connections:
+            return Reason.OPEN_CONNECTION(trial.report.open_connections[0])
         if trial.saw_too_few_shapes:
             return Reason.UNSEEN_SHAPES()
         if trial.report.scan and trial.report.scan.ran_out_of_time:

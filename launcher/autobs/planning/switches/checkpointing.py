@@ -32,7 +32,7 @@ def may_go_off(trial: Trial) -> bool:
     """It may be what lets the run survive a larger batch or later work that no trial sees."""
     report = trial.report
     is_unscanned = report.scan and report.scan.seen != report.scan.total
-    has_unseen_work = trial.unreached_work or trial.saw_too_few_shapes or report.open_connections
+    has_unseen_work = trial.unreached_work or trial.missed_work or trial.saw_too_few_shapes or report.open_connections
     return trial.fits and report.recomputation.is_on and not (is_unscanned or has_unseen_work)
 
 

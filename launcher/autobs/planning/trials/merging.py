@@ -27,7 +27,7 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
     scans = [report.scan for report in reports if report.scan]
     fullest = max(memories, key=lambda memory: memory.load, default=None)
     lead_ran_short = lead.failure and lead.failure.cause is not Cause.OTHER
-    of_any_rank: dict[str, Any] = {name: any(getattr(each, name) for each in reports) for name in _FLAGS}
+    of_any_rank: dict[str, Any] = {name: any(getattr(each, name) for each in (lead, *reports)) for name in _FLAGS}
     of_any_rank |= {name: tuple(dict.fromkeys(x for each in reports for x in getattr(each, name))) for name in _LISTS}
     of_any_rank |= {name: max(getattr(each, name) for each in reports) for name in _AMOUNTS}
     return replace(
@@ -56,11 +56,9 @@ def _merge_climbs(climbs: Sequence[Climb]) -> Climb:
         slowest = tuple(map(max, zip(*(each.step_seconds for each in results), strict=False)))
         return replace(max(results, key=lambda each: (not each.fits, each.load or 0)), step_seconds=slowest)
 
-    failures = [each.failure for each in climbs if each.failure]
     return Climb(
         rungs=tuple(map(worst, zip(*(each.rungs for each in climbs), strict=False))),
         timings=tuple(map(worst, zip(*(each.timings for each in climbs), strict=False))),
         feeding=max((each.feeding for each in climbs), default=0),
-        failure=min(failures, key=lambda failure: failure.is_peer_failure, default=None),
         samples=max((each.samples for each in climbs), default=0),
     )

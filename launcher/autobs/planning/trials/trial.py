@@ -109,6 +109,16 @@ class Trial:
         return found
 
     @property
+    def missed_work(self) -> str:
+        """What the script was seen to have still to come, if the launcher ended the trial before its last phase."""
+        report = self.report
+        if not report.was_abandoned:
+            return ""
+        if loop := next((use for use in counters.outer_loops(report) if use.marks), None):
+            return f"what {loop.place} does from epoch {loop.marks[0]}"
+        return "the evaluation" if report.has_other_data and not report.evaluated else ""
+
+    @property
     def verdict(self) -> Verdict:
         failure = self.report.failure
         if failure is None or self.late_failure:

@@ -43,7 +43,7 @@ class Watcher:
     def uses(self) -> tuple[Use, ...]:
         """Most numbers only ever meet a constant, which says nothing."""
         return tuple(
-            replace(use, sightings=seen)
+            replace(use, sightings=seen, marks=self._marks(use, seen[-1].number - 1))
             for use, seen in self._sightings.items()
             if _has_moved(seen) or use.usage in (Usage.LOOP, Usage.FIXED_PERIOD)
         )
@@ -101,10 +101,13 @@ class Watcher:
             numbers.pretended.pop(key, None)
         self._counters = ()
 
-    def marks_ahead(self, loop: Use) -> list[int]:
+    def marks_ahead(self, loop: Use) -> tuple[int, ...]:
         """The last index is always among them."""
-        progress = self._progress[loop.place]
-        return [each for each in progress.marks if progress.next_index <= each < loop.sightings[-1].number]
+        return self._marks(loop, loop.sightings[-1].number)
+
+    def _marks(self, use: Use, end: float) -> tuple[int, ...]:
+        progress = self._progress.get(use.place) if use.usage is Usage.LOOP else None
+        return tuple(sorted(each for each in progress.marks if progress.next_index <= each < end)) if progress else ()
 
     def skip_to(self, loop: Use, index: int) -> None:
         self._progress[loop.place].next_index = index

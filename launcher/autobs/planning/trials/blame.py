@@ -1,0 +1,34 @@
+"""Tells a failure that a trial has brought about by leading the script astray from one that the run would meet."""
+
+from dataclasses import replace
+
+from autobs.core.oom import Cause
+from autobs.core.protocol import Failure
+from autobs.planning.trials.trial import Trial
+
+_SLOW_STEP = Failure(Cause.OTHER, "a step took too long")
+
+
+def acquitted(trial: Trial) -> Trial:
+    """`trial` as it was recorded, without a failure that says nothing about its batch size."""
+    report, failure = trial.report, trial.report.failure
+    if report.climb.feeding and (trial.stalled or report.was_abandoned):
+        failure = _SLOW_STEP
+    if not failure:
+        return trial
+    if report.is_past_training and not failure.cause.too_large:  # It may miss its best checkpoint.
+        return replace(trial, report=replace(report, failure=None, was_abandoned=trial.stalled), stalled=False)
+    if report.climb.feeding or _may_follow_from_the_climb(trial, failure):
+        climb = replace(report.climb, failure=failure)
+        return replace(trial, report=replace(report, failure=None, was_abandoned=False, climb=climb), stalled=False)
+    return trial
+
+
+def _may_follow_from_the_climb(trial: Trial, failure: Failure) -> bool:
+    """Larger batches may have left the script's state unfit, such as a pointer into a queue. A new trial tells."""
+    report = trial.report
+    # A script may keep its outputs for a whole epoch, but no real epoch has more samples than that.
+    epoch = report.loader.epoch_samples if report.loader else None
+    is_too_large = failure.cause.too_large and report.climb.samples <= (epoch or report.climb.samples)
+    is_at_an_end = report.is_in_later_epochs or trial.is_counting or "StopIteration" in failure.summary
+    return report.climb.has_begun and not (is_too_large or is_at_an_end or trial.stalled)
