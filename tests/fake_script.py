@@ -221,6 +221,8 @@ class FakeScript:
                 return seen | {"steps": steps[:5], "uses": tuple(self.uses(candidate, steps[:5]))}
         seen |= {"epochs": steps[-1].epoch, "uses": tuple(self.uses(candidate, steps)), "has_ended": has_ended}
         seen["ended_with_epoch"] = has_ended and steps[-1].epoch == self.number(self.epochs, candidate)
+        if config.phases.get(Phase.EPOCH_COUNT, 0) > self.epochs_in_time and not has_ended:
+            seen["timed_out_phases"] = (Phase.EPOCH_COUNT,)
         if self.eval_batch:
             seen |= {"evaluated": True, "eval_batch_size": values[self.eval_batch]}
             if values[self.eval_batch] > self.eval_room:

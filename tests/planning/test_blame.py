@@ -5,6 +5,7 @@ import pytest
 from autobs.core.oom import Cause
 from autobs.core.protocol import Climb, Failure, Loader, Phase, Report, Step
 from autobs.core.search import Result
+from autobs.planning.candidate import Candidate
 from autobs.planning.trials.blame import acquitted
 from autobs.planning.trials.trial import Trial, Verdict
 
@@ -55,3 +56,9 @@ def test_a_failure_with_another_cause_is_not_laid_to_the_climb(failure, seen):
 def test_after_the_training_only_a_lack_of_memory_counts(failure, left):
     report = read(failure, is_past_training=True).report
     assert (report.failure, report.was_abandoned) == (left, failure is HANG)
+
+
+@pytest.mark.parametrize(("candidate", "verdict"), [(None, Verdict.FITS), (Candidate(32), Verdict.AMBIGUOUS)])
+def test_an_unclear_death_after_the_training_counts_against_another_size(candidate, verdict):
+    report = Report(steps=(Step(1),), is_past_training=True, failure=Failure(Cause.AMBIGUOUS, "killed by SIGKILL"))
+    assert acquitted(Trial(candidate, report)).verdict is verdict

@@ -106,13 +106,12 @@ def test_slower_steps_change_nothing():
 
 
 @pytest.mark.slow
-def test_epochs_that_are_too_slow_to_count_keep_the_global_batch():
+def test_epochs_that_are_too_slow_to_count_only_make_the_plan_more_careful():
     for seed, script, plan in planned():
         hurried = replace(script, epochs_in_time=0).plan(goal=None)
-        is_held = (
-            hurried.global_batch_size == plan.default_global_batch_size and "no trial showed" in hurried.limited_by
-        )
-        assert hurried.candidate == plan.candidate or is_held, seed
+        says_why = "no trial showed" in hurried.limited_by or "too long to count" in hurried.limited_by
+        is_more_careful = plan.default_global_batch_size <= hurried.global_batch_size <= plan.global_batch_size
+        assert hurried.candidate == plan.candidate or (says_why and is_more_careful), seed
 
 
 def test_a_script_that_fits_trains_like_its_own_run():

@@ -171,3 +171,26 @@ def test_an_evaluation_that_outlasts_the_trial_keeps_the_size_if_it_hides_a_late
     assert plan["batch_size"] == size
     assert ("from epoch 10" in plan["limited_by"]) == bool(step)
     assert any("what follows is untested" in warning for warning in plan["warnings"])
+
+
+def test_a_run_of_one_epoch_does_not_seem_to_have_met_its_periodic_work(plain):
+    plain.toy(setup=WORK, step="if (step + 1) % 2000 == 0: heavy()")
+    plan = plain.plan("train.py", *EIGHTS, *LONG)
+    assert plan["batch_size"] == 8 and "every 2,000 steps" in plan["limited_by"]
+
+
+def test_a_skip_that_breaks_the_script_does_not_spare_a_larger_size_its_later_epoch(plain):
+    plain.toy(setup=f"{WORK}\n    losses = []", step=UNFREEZES, epoch_end="losses.append(0), print(losses[_])")
+    assert plain.plan("train.py", *EIGHTS, *LONG, "--epochs", 20)["batch_size"] == 16
+
+
+def test_a_later_epoch_behind_an_error_that_the_trial_causes_keeps_the_size(plain):
+    plain.toy(setup=WORK, step=UNFREEZES, epoch_end="assert step == len(loader) - 1")
+    plan = plain.plan("train.py", *EIGHTS, *LONG, "--epochs", 20)
+    assert plan["batch_size"] == 8 and "from epoch 10" in plan["limited_by"]
+
+
+def test_a_script_that_refuses_watched_numbers_keeps_its_size(plain):
+    plain.toy(setup="assert type(args.epochs) is int")
+    plan = plain.plan("train.py", *EIGHTS, *LONG, "--epochs", 20)
+    assert plan["batch_size"] == 8 and "plain ints" in plan["limited_by"]

@@ -86,7 +86,7 @@ class Limits:
 
 
 class Phase(enum.StrEnum):
-    """One part of a trial. `planning/phases.py` says what each is for, and how long it is."""
+    """The parts of a trial, in their order. `planning/phases.py` says what each is for, and how long it is."""
 
     WARM_UP = "warm-up"
     WORST_BATCH = "worst batch"
@@ -312,7 +312,6 @@ class Scan:
     seen: int
     total: int | None
     varies: bool = True  # If not, only a collate function that pads suggests that they differ.
-    ran_out_of_time: bool = False  # On a faster machine it would have measured more.
 
 
 @dataclass(frozen=True)
@@ -363,6 +362,8 @@ class Report:
     """All that one rank has seen so far."""
 
     stage: Stage = Stage.STARTING
+    phase: Phase | None = None  # The last that has begun.
+    timed_out_phases: tuple[Phase, ...] = ()  # On a faster machine they would have gone further.
     steps: tuple[Step, ...] = field(default=(), repr=False)
     epochs: int = 1  # Those that have begun.
     has_ended: bool = False
@@ -429,6 +430,7 @@ class Report:
     model_calls: tuple[int, ...] = (0, 0)  # The most for one batch of an evaluation, and the size of that batch.
     evaluation_varies: bool = False  # Its batches differ in cost, and the trial did not run them all.
     scan: Scan | None = None
+    scan_ran_out_of_time: bool = False  # That of any loader.
     settled: bool = False  # Training fits. Only evaluation can still fail the trial.
     was_cut: bool = False  # An epoch, an interval or a threshold was brought forward, which the script may not expect.
     has_ended_epoch: bool = False
@@ -444,3 +446,16 @@ class Report:
     def must_repeat(self) -> bool:
         """Whether the trial ended early, and has to run again once the launcher has moved its kept paths into place."""
         return bool(self.created_kept_paths)
+
+    @property
+    def ran_whole(self) -> bool:
+        """Whether the script came to its end before the trial began to bring later work forward."""
+        return self.has_ended and (not self.phase or self.stopped_before(Phase.THRESHOLDS))
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the trial would have seen more of the later work with more time or scratch space."""
+        return self.was_abandoned or Phase.EPOCH_ENDS in self.timed_out_phases
+
+    def stopped_before(self, phase: Phase) -> bool:
+        return self.phase is not None and list(Phase).index(self.phase) < list(Phase).index(phase)

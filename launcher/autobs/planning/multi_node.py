@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from autobs.core.errors import LaunchError, NodeError, UsageError
 from autobs.planning.reasons import Reason
+from autobs.planning.script import gaps
 from autobs.planning.script.facts import Script, infer
 from autobs.planning.script.objections import objection
 from autobs.planning.search.steps import Done, Try
@@ -55,9 +56,10 @@ def search_and_confirm(
 
 
 def _behave_alike(script: Script, alone: Trial, whole: Trial) -> bool:
-    """A script may derive its size, accumulation or learning rate from the number of ranks."""
+    """A script may derive its numbers from the number of ranks, and may save more slowly across nodes."""
     return (
         script.batch.observed(whole) == script.batch.observed(alone)
+        and {gap.reason for gap in gaps.of(script, whole)} <= {gap.reason for gap in gaps.of(script, alone)}
         and whole.ranks // whole.replicas == alone.ranks // alone.replicas
         and whole.accumulation.batches == alone.accumulation.batches
         and all(is_close(a.likeliest, b.likeliest, NEAR) for a, b in zip(alone.curves, whole.curves, strict=False))

@@ -70,7 +70,7 @@ def config_for(step: Try, script: Script | None, options: Options, climb: ClimbC
         largest_input=_largest_input(script, step),
         evaluation_batches=_VARYING_BATCHES if any(t.report.evaluation_varies for t in earlier) else _EQUAL_BATCHES,
         final_thresholds=tuple(filter(None, (trial.final_threshold for trial in earlier))),
-        is_patient=bool(earlier) and not any(trial.report.was_abandoned for trial in earlier),
+        is_patient=bool(earlier),
         margin_share=step.margin_share,
     )
 

@@ -86,6 +86,9 @@ class Reason(enum.Enum):
         "{}, which comes after work that took a trial too much time or scratch space",
         "to allow more, raise --trial-timeout, or set TMPDIR to a disk with room for a few checkpoints",
     )
+    LATER_WORK = "{}, which no trial reached"
+    UNWATCHED = "the script's later work, which no trial could find since it needs its numbers to be plain ints"
+    UNCOUNTED_EPOCHS = "the run's epochs, which took too long to count", "to allow more, raise --trial-timeout"
     OPEN_CONNECTION = "a connection to {}, which ends each trial before the evaluation"
     UNSEEN_SHAPES = (
         "steps that differ in shape, of which the trials saw too few",
@@ -127,4 +130,5 @@ class Limit:
     def may_lift(self) -> bool:
         """Whether it may be gone at the next launch, which a trial of the answer would not show."""
         unseen = (Reason.UNREACHED_WORK, Reason.MISSED_WORK, Reason.UNSEEN_SHAPES, Reason.SLOW_SAMPLES)
-        return self.reason in (*unseen, Reason.TIMEOUT, Reason.OTHER_MEMORY, Reason.OPEN_CONNECTION)
+        passing = (Reason.TIMEOUT, Reason.UNCOUNTED_EPOCHS, Reason.OTHER_MEMORY, Reason.OPEN_CONNECTION)
+        return self.reason in (*unseen, *passing)

@@ -91,8 +91,8 @@ def test_an_endless_checkpoint_does_not_fill_the_disk(project):
     epoch_end = """
         import time
         with open("checkpoint", "wb") as file:
-            for _ in range(40):
-                file.write(bytes(100 * 2**20))
+            for part in range(60):
+                os.posix_fallocate(file.fileno(), part << 28, 1 << 28)
                 time.sleep(0.1)
         run_out_of_memory()
     """

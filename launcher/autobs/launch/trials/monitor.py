@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autobs.core.oom import Cause, classify_text
 from autobs.core.protocol import COPY_TAG, HELD_FILE, STRAYS_FILE, Failure, Report, Request, Stage, output_file
-from autobs.core.units import count
+from autobs.core.units import GIB, count
 from autobs.launch.trials import caches, scratch, stacks
 from autobs.launch.trials.command_inbox import CommandInbox
 from autobs.launch.trials.host_limits import HostLimits, memory_failure
@@ -23,6 +23,7 @@ PEER_FAILURE_SECONDS = 2.0  # How long to wait for the cause, when ranks have on
 POLL_SECONDS = 0.02
 _QUIET_SECONDS = 10
 _TIMEOUTS_FOR_A_COMPILE = 24
+_MOST_CHECKPOINTS = 8
 _MOST_REMARKS, _MOST_PATHS = 8, 200
 
 
@@ -152,9 +153,12 @@ class TrialMonitor:
         """The checks that cost too much for every poll."""
         self._surveyed, sizes = time.monotonic(), scratch.sizes_under(str(self._folder))
         earlier, self._scratch_bytes = self._scratch_bytes, sum(sizes.values())
+        # A checkpoint is no larger than what the ranks hold between their steps.
+        held = sum(report.memory.resting_bytes for report in self._reports if report.memory)
+        room = min(self._limits.scratch_bytes, max(_MOST_CHECKPOINTS * held, GIB))
+        if all(report.settled for report in self._reports) and self._scratch_bytes > room:
+            return self._finished(was_abandoned=True)
         if self._scratch_bytes > self._limits.scratch_bytes:
-            if all(report.settled for report in self._reports):
-                return self._finished(was_abandoned=True)
             return self._failed(0, self._writes.overflow(sizes, self._has_stepped))
         self._inbox.survey(self._server.tree)
         is_starting = self._inbox.is_loading and any(

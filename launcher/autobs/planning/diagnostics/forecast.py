@@ -9,6 +9,8 @@ from autobs.core.protocol import Phase, Usage
 from autobs.core.units import MIB, format_seconds
 from autobs.planning.candidate import Candidate
 from autobs.planning.plan import Forecast
+from autobs.planning.reasons import Reason
+from autobs.planning.script import gaps
 from autobs.planning.script.facts import Script
 from autobs.planning.search.steps import Done
 from autobs.planning.trials.trial import Trial
@@ -78,9 +80,9 @@ def _training(trial: Trial, steps: float, epochs: float) -> float:
     )
     # Intervals of epochs were due at one of these ends. Each other one has only the work of every epoch.
     ends = [max(step.seconds - ordinary, 0) for step in recorded if step.opens_epoch] or [0]
-    gaps = [use.sightings[-1].number for use in report.uses if use.usage in _PERIODS and use.follows_the_epochs]
-    rare = (max(ends) - min(ends)) / min(gaps) if gaps else 0
-    seconds += math.floor(epochs) * ((min(ends) if gaps else statistics.median_low(ends)) + rare)
+    periods = [use.sightings[-1].number for use in report.uses if use.usage in _PERIODS and use.follows_the_epochs]
+    rare = (max(ends) - min(ends)) / min(periods) if periods else 0
+    seconds += math.floor(epochs) * ((min(ends) if periods else statistics.median_low(ends)) + rare)
     between = (
         step for step in recorded if not step.opens_epoch and (step.has_evaluated or step.phase is Phase.PERIODIC_WORK)
     )
@@ -107,7 +109,7 @@ def _left_out(script: Script, trial: Trial) -> Iterator[str]:
     report = trial.report
     has_no_period = any(step.has_evaluated and not step.opens_epoch for step in report.steps[1:]) and not _period(trial)
     if (
-        trial.unreached_work
+        any(gap.reason is Reason.UNREACHED_WORK for gap in gaps.of(script, trial))
         or has_no_period
         or report.was_abandoned
         or (report.has_other_data and not report.evaluated)

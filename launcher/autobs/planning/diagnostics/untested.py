@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from autobs.core import names
 from autobs.core.protocol import Usage
+from autobs.planning.script import gaps
 from autobs.planning.script.facts import Script
 from autobs.planning.trials.trial import Trial
 
@@ -17,14 +18,12 @@ def warnings(script: Script, trial: Trial) -> Iterator[str]:
             f"its evaluation or its checkpoints; {remedy}, or if it only reads there, add --allow-host {hosts[0]}"
         )
     else:
-        yield from (f"{gap}; {remedy}" for gap in _gaps(script, trial))
+        yield from (f"{gap}; {remedy}" for gap in _untested(script, trial))
 
 
-def _gaps(script: Script, trial: Trial) -> Iterator[str]:
+def _untested(script: Script, trial: Trial) -> Iterator[str]:
     report = trial.report
-    yield from (f"no trial ran {work}" for work in trial.unreached_work)
-    if trial.saw_too_few_shapes:
-        yield "no trial ran enough steps to be sure of the largest, since they differ in shape"
+    yield from (f"the size is untested against {gap}" for gap in gaps.of(script, trial))
     if not (report.evaluated or report.is_inference) and (sign := _sign_of_evaluation(script, trial)):
         yield f"no trial reached the script's evaluation, though {sign}, so its memory is untested"
     if report.was_abandoned:

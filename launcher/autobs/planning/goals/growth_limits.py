@@ -9,7 +9,7 @@ from autobs.planning.candidate import Role
 from autobs.planning.knobs.counts import Kind
 from autobs.planning.knobs.learning_rate import LrState
 from autobs.planning.reasons import Limit, Reason
-from autobs.planning.script import lr_curve
+from autobs.planning.script import gaps, lr_curve
 from autobs.planning.script.facts import Script
 from autobs.planning.search.proof import trial_of
 from autobs.planning.search.space import Bound, Space
@@ -23,17 +23,9 @@ def of_a_larger_size(space: Space) -> Limit | None:
     """Why the size must not grow, even in place of accumulation."""
     script, own = space.script, space.script.evidence.trials[0]
     for size, trial in (pair for pair in script.tried if pair[1].fits and pair[1].is_complete):
-        if trial.unreached_work:
-            return Reason.UNREACHED_WORK(trial.unreached_work[0])
-        if trial.missed_work:
-            return Reason.MISSED_WORK(trial.missed_work)
-        # The first trial alone may hold one that is left over from a download.
-        if size > script.batch.default and trial.report.open_connections:
-            return Reason.OPEN_CONNECTION(trial.report.open_connections[0])
-        if trial.saw_too_few_shapes:
-            return Reason.UNSEEN_SHAPES()
-        if trial.report.scan and trial.report.scan.ran_out_of_time:
-            return Reason.SLOW_SAMPLES()
+        # The first trial alone may hold a connection that is left over from a download.
+        if (found := gaps.of(script, trial)) and (size > script.batch.default or not trial.report.open_connections):
+            return found[0]
     if _may_generate_more(script):
         return Reason.GENERATES()
     if (full := space.total or space.full_size) == script.batch.default:
@@ -79,6 +71,10 @@ def of_a_larger_global_batch(space: Space) -> Bound:
     if obstacle := next(_obstacles(space), None):
         return Bound(full, obstacle)
     bounds = [Bound(full * growth, Reason.RUN_LENGTH(steps, growth))]
+    trials = script.evidence.trials
+    if any(trial.gave_up_counting for trial in trials):
+        counted = max(trial.report.epochs for trial in trials) * (script.steps_per_epoch(script.as_written) or 0)
+        bounds.append(Bound(full * safe_growth(counted), Reason.UNCOUNTED_EPOCHS()))
     for length, label in lr_curve.fixed_lengths(script):
         most = int(steps * lr_curve.MOST_OF_A_WARM_UP / length)
         if length <= steps * 1.01:

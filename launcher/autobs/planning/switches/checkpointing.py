@@ -5,7 +5,7 @@ import math
 from autobs.core import names
 from autobs.core.arguments import Setting
 from autobs.planning.candidate import Edit, Role
-from autobs.planning.script import objective
+from autobs.planning.script import gaps, objective
 from autobs.planning.script.facts import Script
 from autobs.planning.trials.trial import Trial
 
@@ -28,12 +28,10 @@ def edits(script: Script, turn_on: bool) -> list[Edit]:
     return [Edit(Role.CHECKPOINTING, each, wanted(each)) for each in found]
 
 
-def may_go_off(trial: Trial) -> bool:
-    """It may be what lets the run survive a larger batch or later work that no trial sees."""
-    report = trial.report
-    is_unscanned = report.scan and report.scan.seen != report.scan.total
-    has_unseen_work = trial.unreached_work or trial.missed_work or trial.saw_too_few_shapes or report.open_connections
-    return trial.fits and report.recomputation.is_on and not (is_unscanned or has_unseen_work)
+def may_be_needed(script: Script, trial: Trial) -> bool:
+    """It may be what lets the run survive a larger batch or later work that `trial` did not see."""
+    scan = trial.report.scan
+    return not trial.fits or bool((scan and scan.seen != scan.total) or gaps.of(script, trial))
 
 
 def has_followed(turn_on: bool, trial: Trial) -> bool:

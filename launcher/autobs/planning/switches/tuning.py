@@ -43,7 +43,7 @@ class Tuning(Generic[Detour]):
 
     def _without_checkpointing(self) -> Done | Detour | None:
         first = self._first
-        if not checkpointing.may_go_off(first):
+        if not first.report.recomputation.is_on or checkpointing.may_be_needed(self._script, first):
             return None
         has_followed = functools.partial(checkpointing.has_followed, False)
         found = self._find(
@@ -57,7 +57,10 @@ class Tuning(Generic[Detour]):
             return None
         with contextlib.suppress(LaunchError):  # Later work may show that the size needs the memory after all.
             done = self._search_with(Switched(edit, _gain(first, trial)), trial)
-            if not isinstance(done, Done) or done.candidate.batch_size >= self._own.batch_size:
+            if not isinstance(done, Done):
+                return done
+            is_proven = done.trial and not checkpointing.may_be_needed(done.space.script, done.trial)
+            if is_proven and done.candidate.batch_size >= self._own.batch_size:
                 return done
         return None
 

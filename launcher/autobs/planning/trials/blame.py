@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autobs.core.oom import Cause
 from autobs.core.protocol import Failure
-from autobs.planning.trials.trial import Trial
+from autobs.planning.trials.trial import Trial, Verdict
 
 _SLOW_STEP = Failure(Cause.OTHER, "a step took too long")
 
@@ -16,7 +16,9 @@ def acquitted(trial: Trial) -> Trial:
         failure = _SLOW_STEP
     if not failure:
         return trial
-    if report.is_past_training and not failure.cause.too_large:  # It may miss its best checkpoint.
+    # The script's last lines may miss its best checkpoint. An unclear error there counts only against another size.
+    may_be_memory = failure.cause.too_large or (trial.candidate and trial.verdict is Verdict.AMBIGUOUS)
+    if report.is_past_training and not may_be_memory:
         return replace(trial, report=replace(report, failure=None, was_abandoned=trial.stalled), stalled=False)
     if report.climb.feeding or _may_follow_from_the_climb(trial, failure):
         climb = replace(report.climb, failure=failure)

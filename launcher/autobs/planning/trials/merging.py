@@ -12,10 +12,11 @@ from autobs.core.search import Result
 _FLAGS = (
     "has_process_group", "resumed", "read_stdin", "evaluated", "evaluation_varies", "was_abandoned", "was_cut",
     "has_watched_numbers", "holds_weights", "is_in_later_epochs", "is_past_training", "has_own_randomness",
+    "scan_ran_out_of_time",
 )  # fmt: skip
 _LISTS = (
     "missing_hooks", "sources", "files_read", "files_written", "weight_files", "environment_read", "strays",
-    "closed_configs", "held_hosts", "created_kept_paths", "shards",
+    "closed_configs", "held_hosts", "created_kept_paths", "shards", "timed_out_phases",
 )  # fmt: skip
 _AMOUNTS = ("model_calls", "worker_bytes", "private_bytes", "library_bytes", "busy_cpus", "final_seconds")
 _MOST_IN_A_STEP = ("seconds", "waited", "has_evaluated", "peak_bytes", "inputs", "allocated_bytes", "evaluations")
@@ -37,7 +38,7 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         memory=lead.memory if lead_ran_short and lead.memory else fullest,
         steps=tuple(_worst_step(index, lead, reports) for index in range(len(lead.steps))),
         climb=_merge_climbs([report.climb for report in (lead, *reports) if report.climb.has_begun]),
-        scan=max(scans, key=lambda scan: (scan.ran_out_of_time, scan.seen), default=None),
+        scan=max(scans, key=lambda scan: scan.seen, default=None),
         data_keys=tuple(key for report in reports for key in report.data_keys),
         gpus_used=tuple(gpus for report in reports for gpus in report.gpus_used),
         **of_any_rank,

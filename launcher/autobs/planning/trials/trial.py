@@ -11,7 +11,7 @@ from functools import cached_property
 from autobs.core import demand
 from autobs.core.arguments import Setting
 from autobs.core.oom import Cause
-from autobs.core.protocol import Failure, Phase, Report, Stage, Step, TrialConfig, Usage
+from autobs.core.protocol import Failure, Phase, Report, Stage, Step, TrialConfig
 from autobs.planning.candidate import Candidate, Role
 from autobs.planning.trials import accumulation, counters
 from autobs.planning.trials.curves import Curve, curve_of
@@ -92,31 +92,8 @@ class Trial:
     @cached_property
     def saw_too_few_shapes(self) -> bool:
         report = self.report
-        has_looked = Phase.SHAPES in self.config.phases and self.is_complete and not report.has_ended
+        has_looked = Phase.SHAPES in self.config.phases and self.is_complete and not report.ran_whole
         return has_looked and not report.is_inference and demand.may_grow(report.steps, self.config.largest_input)
-
-    @property
-    def unreached_work(self) -> list[str]:
-        """What the running loop does at a period that cannot be brought forward, and that the trial did not get to."""
-        report, in_steps = self.report, {count.use: count.steps for count in self.step_counts}
-        found = []
-        for use in (use for use in report.uses if use.usage is Usage.FIXED_PERIOD and not report.has_ended):
-            last = use.sightings[-1]
-            if use in in_steps and in_steps[use] >= len(report.steps):
-                found.append(f"what {use.place} does every {in_steps[use]:,.0f} steps")
-            elif use not in in_steps and last.counter <= report.epochs <= last.number:
-                found.append(f"what {use.place} does every {last.number:,.0f} epochs")
-        return found
-
-    @property
-    def missed_work(self) -> str:
-        """What the script was seen to have still to come, if the launcher ended the trial before its last phase."""
-        report = self.report
-        if not report.was_abandoned:
-            return ""
-        if loop := next((use for use in counters.outer_loops(report) if use.marks), None):
-            return f"what {loop.place} does from epoch {loop.marks[0]}"
-        return "the evaluation" if report.has_other_data and not report.evaluated else ""
 
     @property
     def verdict(self) -> Verdict:
@@ -191,6 +168,10 @@ class Trial:
         return any(step.phase is Phase.EPOCH_COUNT for step in self.report.steps[-1:])
 
     @property
+    def gave_up_counting(self) -> bool:
+        return Phase.EPOCH_COUNT in self.report.timed_out_phases or (self.is_counting and self.report.was_abandoned)
+
+    @property
     def runs_copies(self) -> bool:
         """Whether its ranks trained apart from each other, on the CPU or on the same GPU."""
         report, gpus = self.report, self.report.gpus_used
@@ -241,7 +222,7 @@ class Trial:
     @property
     def ending(self) -> str:
         """Equal for trials that ended alike, whatever the numbers in their errors."""
-        if self.stalled or self.report.was_abandoned:
+        if self.stalled:
             return "no end"
         climb = self.report.climb
         failure = self.report.failure or (None if climb.feeding else climb.failure)  # After it, the size was its own.

@@ -144,11 +144,14 @@ class LoaderState:
         return Loader(size, length, samples, drops, batches, mean, self.loader.num_workers, is_a_stream)
 
     @property
+    def scan_ran_out_of_time(self) -> bool:
+        return any(share.ran_out_of_time for share in self._shares or ())
+
+    @property
     def scanned(self) -> Scan | None:
-        shares, is_late = self._shares, any(share.ran_out_of_time for share in self._shares or ())
         # If they differ only a little, what is padded is too small to matter.
-        if shares and (is_late or self._varies_much or (self._pads and not scan.vary(shares))):
-            return Scan(sum(share.seen for share in shares), len(self.loader.dataset), self._varies_much, is_late)
+        if (shares := self._shares) and (self._varies_much or (self._pads and not scan.vary(shares))):
+            return Scan(sum(share.seen for share in shares), len(self.loader.dataset), self._varies_much)
         sizes = sorted(self._batch_bytes)[1:]  # A last batch may be short.
         return Scan(0, None) if sizes and differ(sizes[0], sizes[-1]) else None
 

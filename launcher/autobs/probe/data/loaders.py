@@ -252,6 +252,8 @@ class Loaders:
             return time.monotonic() < deadline
 
         worst = state.worst_batch(has_time)
+        if state.scan_ran_out_of_time:
+            self._reporter.update(scan_ran_out_of_time=True)
         return batch if worst is None else worst
 
     def _is_held_out(self, state: LoaderState) -> bool:

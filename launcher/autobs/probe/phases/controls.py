@@ -33,6 +33,7 @@ class Controls:
 
     def begin(self, phase: Phase) -> None:
         self.phase, self._began = phase, time.monotonic()
+        self.reporter.update(phase=phase)
 
     @property
     def report(self) -> Report:
@@ -41,6 +42,12 @@ class Controls:
     @property
     def seconds_left(self) -> float:
         return self.config.patience - (time.monotonic() - self._began)
+
+    def has_time(self) -> bool:
+        """Ask only if the phase has more to do, since a no is recorded."""
+        if is_over := self.seconds_left < 0:
+            self.reporter.update(timed_out_phases=tuple(sorted({*self.report.timed_out_phases, self.phase})))
+        return not is_over
 
     @property
     def batches(self) -> int:

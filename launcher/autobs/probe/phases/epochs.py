@@ -19,7 +19,7 @@ def end(trial: Controls, length: int) -> Iterator[None]:
         awaited = [use.sightings[0].number + 1 for use in periods if use.sightings[-1].counter <= report.epochs]
         awaited += [_EPOCHS_FOR_AN_EVALUATION] * (report.has_other_data and not report.steps[-1].evaluations)
         is_awaited = any(report.epochs <= epoch <= _LONGEST_PERIOD for epoch in awaited)
-        return report.epochs <= length or (is_awaited and trial.seconds_left > 0)
+        return report.epochs <= length or (is_awaited and trial.has_time())
 
     if not trial.any_rank(trial.loaders.main is not None):
         return
@@ -32,16 +32,16 @@ def end(trial: Controls, length: int) -> Iterator[None]:
 
 
 def count(trial: Controls, length: int) -> Iterator[None]:
-    while not trial.any_rank(not trial.loaders.main or trial.report.epochs > length or trial.seconds_left < 0):
+    while not trial.any_rank(not trial.loaders.main or trial.report.epochs > length or not trial.has_time()):
         if not (yield from _end_epoch(trial)):
             return
 
 
 def later(trial: Controls, length: int) -> Iterator[None]:
     """Two steps each of at most `length` epochs in which something may begin, since the first allocates its state."""
-    uses = [
-        use for use in trial.watcher.uses if use.follows_the_epochs and use.place not in trial.config.final_thresholds
-    ]
+    # An earlier trial may have ended the script by a skip. That must not spare this size an epoch which it waits for.
+    uses = [use for use in trial.watcher.uses if use.marks or use.place not in trial.config.final_thresholds]
+    uses = [use for use in uses if use.follows_the_epochs]
     loop = next((use for use in uses if use.usage is Usage.LOOP and trial.watcher.marks_ahead(use)), None)
     if trial.any_rank(trial.loaders.main is None):
         return
@@ -70,7 +70,7 @@ def _thresholds_before_the_end(uses: list[Use]) -> list[Use]:
 
 
 def _visit_next_epoch(trial: Controls, place: str) -> Iterator[None]:
-    trial.reporter.update(passing=place, is_in_later_epochs=True)
+    trial.reporter.update(passing=place, is_in_later_epochs=True, uses=trial.watcher.uses)
     yield from _end_epoch(trial)
     yield
 

@@ -40,6 +40,6 @@ def watch(trial: Controls, length: int) -> Iterator[None]:
 def shapes(trial: Controls, length: int) -> Iterator[None]:
     for _ in range(length):
         may_grow = demand.may_grow(trial.report.steps, trial.config.largest_input)
-        if not trial.any_rank(may_grow and trial.seconds_left > 0):
+        if not trial.any_rank(may_grow and trial.has_time()):
             return
         yield

@@ -45,7 +45,7 @@ class Watcher:
         return tuple(
             replace(use, sightings=seen, marks=self._marks(use, seen[-1].number - 1))
             for use, seen in self._sightings.items()
-            if _has_moved(seen) or use.usage in (Usage.LOOP, Usage.FIXED_PERIOD)
+            if _has_moved(seen) or use.usage in (Usage.LOOP, Usage.FIXED_PERIOD) or _waits_for_an_epoch(use)
         )
 
     def watched(self, value: Any, name: str) -> Any:
@@ -146,3 +146,8 @@ class Watcher:
 
 def _has_moved(sightings: Iterable[Sighting]) -> bool:
     return len({each.counter for each in sightings}) > 1
+
+
+def _waits_for_an_epoch(use: Use) -> bool:
+    """Its counter moves only once an epoch has ended, which a trial may not live to see."""
+    return use.usage is Usage.THRESHOLD and names.suggest(names.EPOCHS, use.names)

@@ -1,0 +1,71 @@
+"""What the run will meet and a trial did not, however that came about.
+
+The default goal keeps the script's size and its checkpointing while there is such a gap. The other goals warn.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from autobs.core import names
+from autobs.core.protocol import Phase, Report, Usage, Use
+from autobs.planning.reasons import Limit, Reason
+from autobs.planning.script.facts import Script
+from autobs.planning.trials import counters
+from autobs.planning.trials.trial import Trial
+
+
+def of(script: Script, trial: Trial) -> list[Limit]:
+    """`trial` has passed."""
+    report = trial.report
+    if report.open_connections:  # It stopped after its first steps, which explains every other gap.
+        return [Reason.OPEN_CONNECTION(report.open_connections[0])]
+    if report.is_inference or report.ran_whole:
+        return []
+    applies = {
+        Reason.UNSEEN_SHAPES: trial.saw_too_few_shapes,
+        Reason.SLOW_SAMPLES: report.scan_ran_out_of_time,
+        Reason.UNWATCHED: not trial.config.watches_settings,
+    }
+    return [
+        *map(Reason.UNREACHED_WORK, _fixed_periods(script, trial)),
+        *map(Reason.MISSED_WORK if report.was_cut_short else Reason.LATER_WORK, _later_work(report)),
+        *(reason() for reason in applies if applies[reason]),
+    ]
+
+
+def _fixed_periods(script: Script, trial: Trial) -> Iterator[str]:
+    """What the loop does at a period that cannot be brought forward."""
+    report, counts = trial.report, {count.use: count for count in trial.step_counts}
+    total = (script.length.is_proven and script.total_steps(script.as_written)) or math.inf
+    in_one_epoch = max(Counter(step.epoch for step in report.steps).values(), default=0)
+    for use in (use for use in report.uses if use.usage is Usage.FIXED_PERIOD):
+        last, count = use.sightings[-1], counts.get(use)
+        if count and (in_one_epoch if count.restarts else len(report.steps)) <= count.steps <= total:
+            yield f"what {use.place} does every {count.steps:,.0f} steps"
+        elif not (count or report.has_ended) and last.counter <= report.epochs <= last.number:
+            yield f"what {use.place} does every {last.number:,.0f} epochs"
+
+
+def _later_work(report: Report) -> Iterator[str]:
+    """What the script was seen to wait for."""
+    for loop in (use for use in counters.outer_loops(report) if use.marks):
+        yield f"what the loop at {loop.place} does from epoch {loop.marks[0]}"
+    for use in () if report.ended_with_epoch else report.uses:
+        if _is_ahead(use, report):
+            yield f"what {use.place} does from {use.sightings[-1].number:,.0f} on"
+    if report.was_cut_short and report.has_other_data and not report.evaluated:
+        yield "the evaluation"
+
+
+def _is_ahead(use: Use, report: Report) -> bool:
+    """Whether it is a threshold before the run's end, and the trial stopped before the phase that passes it."""
+    last, is_the_end = use.sightings[-1], names.suggest(names.END, use.names) or _is_the_last_epoch(use, report)
+    counts_epochs = use.follows_the_epochs or names.suggest(names.EPOCHS, use.names)
+    is_unpassed = report.stopped_before(Phase.LATER_EPOCHS if counts_epochs else Phase.THRESHOLDS)
+    return use.usage is Usage.THRESHOLD and last.counter < last.number and is_unpassed and not is_the_end
+
+
+def _is_the_last_epoch(use: Use, report: Report) -> bool:
+    epochs = (each.sightings[-1].number for each in report.uses if names.are_the_epochs(each.names))
+    return names.suggest(names.EPOCHS, use.names) and use.sightings[-1].number >= max(epochs, default=math.inf) - 1
