@@ -104,3 +104,33 @@ def test_each_rate_is_judged_by_itself(project):
     plan = project.plan("train.py", *UP_TO_32)
     assert script_args(plan) == ["--batch-size=32", "--head-lr=0.006"]
     assert plan["warnings"][-1].startswith("--finetune-lr was not seen")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "size"), [("2 * len(loader)", 32), ("25_000", 8)], ids=["follows", "fixed"])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "SequentialLR(optimizer, [warm_up(), CosineAnnealingLR(optimizer, steps - warm)], [warm])",
+        "ChainedScheduler([warm_up(), PolynomialLR(optimizer, steps)])",
+        "CosineAnnealingWarmRestarts(optimizer, steps // 2)",
+    ],
+    ids=lambda code: code.partition("(")[0],
+)
+def test_a_decay_in_a_scheduler_with_a_step_of_its_own(plain, schedule, steps, size):
+    setup = f"""
+        from torch.optim.lr_scheduler import *
+        steps, warm = {steps}, len(loader) // 100
+        warm_up = lambda: LinearLR(optimizer, 0.01, total_iters=warm)
+        schedule = {schedule}
+    """
+    plain.toy(setup=setup, update="optimizer.step(), schedule.step()")
+    plan = plain.plan("train.py", "--max-batch-size", 32, "--", "--samples", 100_000, "--epochs", 2)
+    assert plan["batch_size"] == size
+
+
+@pytest.mark.slow
+def test_a_copied_optimizer_with_a_closure(project):
+    copied = "network, optimizer = __import__('copy').deepcopy((network, torch.optim.SGD(network.parameters(), lr)))"
+    project.toy(optimizer=f"{copied}\nmodel = network", update="optimizer.step(lambda: None)")
+    assert project.plan("train.py", "--max-batch-size", 32)["command"][-1] == "--lr=0.02"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,10 +23,12 @@ class Schedulers:
         self._all: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.place = ""  # The line that builds the first.
 
-        @around(LRScheduler, "step")
-        def _(step: Hook, scheduler: Any, *args: Any, **options: Any) -> Any:
+        def built(build: Hook, scheduler: Any, *args: Any, **options: Any) -> None:
+            build(scheduler, *args, **options)
             self._all[id(scheduler)], self.place = scheduler, self.place or libraries.users_line()
-            return step(scheduler, *args, **options)
+
+        around(LRScheduler, "__init__")(built)
+        around(SequentialLR, "__init__")(built)  # It does not call that of its base class.
 
     def lengths(self) -> Iterator[tuple[Use, float, float]]:
         """Each length with the scheduler's counter. A milestone is only looked up, so no watch would see it."""
@@ -37,14 +40,14 @@ class Schedulers:
                     yield Use(place, Usage.SPAN, getattr(each, "names", ())), each, scheduler.last_epoch
 
     def lrs_ahead(self, steps: int) -> tuple[float, ...]:
-        """Those of the first scheduler that has moved in each of the `steps` so far."""
+        """The product of what an optimizer's schedulers give, if they have moved in each of the `steps` so far."""
         known, found = list(self._all.values()), []
         inner = [each for outer in known for each in getattr(outer, "_schedulers", ())]
-        outermost = [each for each in known if not any(each is other for other in inner)]
-        if scheduler := next((each for each in outermost if getattr(each, "last_epoch", 0) >= steps), None):
-            with contextlib.suppress(Exception):  # It may know only the run's steps.
+        moving = [each for each in known if each not in inner and getattr(each, "last_epoch", 0) >= steps]
+        if chained := [each for each in moving if each.optimizer is moving[0].optimizer]:
+            with contextlib.suppress(Exception):  # They may know only the run's steps.
                 for step in STEPS_AHEAD:
-                    found.append(_lr_at(scheduler, step * (int(scheduler.last_epoch) // steps)))
+                    found.append(math.prod(_lr_at(each, step * (int(each.last_epoch) // steps)) for each in chained))
         return tuple(found)
 
     def peak_factor(self, group: dict[str, Any]) -> float:
