@@ -49,7 +49,7 @@ def launch_and_compare(project, line):
     ("line", "ranks"),
     [
         ("accelerate_loop.py --nproc 2", 2),
-        (f"lightning_cli.py --nproc 2 --multiple-of 8 --max-batch-size 40 -- {LIGHTNING}", 2),
+        (f"lightning_cli.py --nproc 2 --multiple-of 32 --max-batch-size 64 -- {LIGHTNING}", 2),
         ("hydra_app.py", 1),
         pytest.param("sharded.py --nproc 2", 2, marks=needs_fsdp_on_cpu),
         ("scaled_loop.py", 1),
@@ -61,7 +61,7 @@ def test_the_run_uses_the_size_and_the_rate(project, line, ranks):
 
 
 def test_trainer(project, distilgpt2):
-    (run,) = launch_and_compare(project, f"hf_trainer.py -- {TRAINER} --per_device_train_batch_size 2")
+    (run,) = launch_and_compare(project, f"hf_trainer.py --multiple-of 8 -- {TRAINER} --per_device_train_batch_size 2")
     assert (run["size"], run["lr"]) == (8, 2e-4)
 
 

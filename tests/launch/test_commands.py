@@ -218,3 +218,15 @@ def test_a_separator_after_the_script_is_dropped_as_torchrun_drops_it(project):
     project.toy()
     plan = json.loads(project.launch("--json", "--goal", "fit", "-m", "train", "--", "--epochs=2").out)
     assert plan["command"][-3:] == ["--", "train", "--epochs=2"]
+
+
+@slow
+def test_a_command_that_hangs_shows_where(project):
+    project.toy(top=ALONE, step="__import__('time').sleep(1e6)")
+    error = project.error("--trial-timeout", 3, "--min-batch-size", 8, "python", "train.py")
+    assert "made no progress" in error and 'train.py", line' in error
+
+
+def test_a_file_with_no_interpreter(project):
+    project.write("run.sh", "true").chmod(0o755)
+    assert "#!/bin/sh" in project.error("./run.sh")

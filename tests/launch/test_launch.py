@@ -162,3 +162,9 @@ def test_launches_at_once_do_not_meet(project):
     launches = {size: project.start("train.py", "--nproc", 2, "--max-batch-size", size) for size in (16, 24, 32)}
     for size, process in launches.items():
         assert [run["size"] for run in finish(process).runs] == [size, size]
+
+
+@pytest.mark.slow
+def test_a_folder_with_a_main_module(project):
+    project.toy("app/__main__.py")
+    assert project.launch("app", "--max-batch-size", 32).runs[0]["size"] == 32

@@ -192,3 +192,10 @@ def test_a_sharded_job_searches_on_with_the_room_of_all_nodes(project, node):
     plan = json.loads(first.out)
     alone = max(trial["batch_size"] for trial in plan["trials"] if trial["outcome"] == "fits" and trial["ranks"] == 1)
     assert plan["batch_size"] > 1.3 * alone
+
+
+@pytest.mark.slow
+def test_a_hang_on_all_nodes_ends_each_with_the_stack(project, node):
+    project.toy(step=f"assert world == 2\n{WAITS}")
+    first, second = (finish(each, status=1) for each in [node(rank, "--trial-timeout", 3) for rank in range(2)])
+    assert "made no progress" in first.err and "made no progress" in second.err and "stood at" in first.err

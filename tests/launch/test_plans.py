@@ -72,6 +72,8 @@ def test_a_plan_as_other_programs_write_it(project, stored):
     [
         (["--max-batch-size", 16], "batch size 32, which"),
         (["--goal", "same-global"], "a global batch of 64, but the script's own is 16"),
+        (["--global-batch-size", 128], "a global batch of 64, not 128"),
+        (["--", "--warmup-lr", 1], "--warmup-lr not typed, but it is now 1"),
         (["--nproc", 4], "a world size of 2, not 4"),
         (["--", "--batch-size", 16], "--batch-size 8, but it is now 16"),
         (["--", "--lr=0.5"], "--lr 0.01, but it is now 0.5"),
@@ -245,3 +247,58 @@ def test_options_after_the_script_work_again_with_their_plan(plain):
     plain.toy()
     line = ("train.py", "--default-total-steps", 128, "--plan", "p.json", "--dry-run")
     assert plain.launch(*line).command == plain.launch(*line).command
+
+
+def test_a_plan_for_a_script_or_another_pinned_size_is_refused(project, stored):
+    assert "a script under torchrun" in project.error("--plan", "plan.json", "true", status=2)
+    assert "ADAPTIVE_BS_FOR_DIST is 16" in project.error(*LOCKED, env={"ADAPTIVE_BS_FOR_DIST": "16"}, status=2)
+
+
+@pytest.mark.slow
+def test_a_plan_that_an_edit_has_broken_at_its_own_size_is_refused(project):
+    call = ("train.py", "--plan", "plan.json", "--max-batch-size", 32)
+    project.toy()
+    project.plan(*call)
+    for slots, said in (
+        ({"step": "size > 16 and run_out_of_memory()"}, "batch size 32 no longer fits"),
+        ({"setup": "size > 16 and exit()"}, "the script takes no step"),
+        ({"settings": "size, lr = args.batch_size, 0.01"}, "learning rate of 0.02, but the script uses 0.01"),
+        ({"setup": "accum = size // 8"}, "accumulation of 1, but the script uses 4"),
+    ):
+        project.toy(**slots)
+        assert said in project.error(*call, status=2)
+
+
+@pytest.mark.slow
+def test_a_requeued_job_goes_on_with_its_numbers_after_an_edit(project):
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": "9999999999"}
+    call, again = ("train.py", "--max-batch-size", 32), job | {"SLURM_RESTART_COUNT": "1"}
+    project.toy()
+    assert "its plan was not found" in project.launch(*call, env=again).err
+    project.toy(lr_option="parser.add_argument('--lr', type=float, default=0.5)")
+    done = project.launch(*call, env=again)
+    assert (done.runs[0]["size"], done.runs[0]["rates"]) == (32, [0.02]) and "goes on with the settings" in done.err
+    project.toy(settings="size, lr = args.batch_size, 0.03")
+    assert [project.plan(*call, env=again)[key] for key in ("batch_size", "lr")] == [32, 0.03]
+
+
+@pytest.mark.slow
+def test_loaded_weights_with_new_defaults_are_a_new_run(project):
+    slots = {
+        "setup": "os.path.exists('last') and network.load_state_dict(torch.load('last'))",
+        "epoch_end": "torch.save(network.state_dict(), 'last')",
+    }
+    project.toy(**slots)
+    project.launch("train.py", "--max-batch-size", 16)
+    project.toy(**slots, lr_option="parser.add_argument('--lr', type=float, default=0.5)")
+    done = project.launch("train.py", "--max-batch-size", 32, "--dry-run")
+    assert "counts as a new run" in done.err and done.command.endswith("--batch-size=32 --lr=1.0")
+
+
+@pytest.mark.slow
+def test_a_cached_search_gives_way_to_a_resume_and_a_pin_states_the_checkpoints_rate(project):
+    project.toy(**RESUMES)
+    project.launch("train.py", "--max-batch-size", 32)
+    assert "resumes from a checkpoint" in project.launch("train.py", "--max-batch-size", 32, "--dry-run").err
+    pinned = project.plan("train.py", env={"ADAPTIVE_BS_FOR_DIST": "16"})
+    assert (pinned["lr"], pinned["lr_rule"]) == (0.02, "from the checkpoint")

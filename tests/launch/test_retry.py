@@ -1,6 +1,7 @@
 """--retry-on-oom, for memory that runs out later than any trial looks."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -105,3 +106,12 @@ def test_the_plan_that_a_retry_lowered_serves_the_same_pinned_size(project):
     call, pin = ("train.py", "--plan", "plan.json", "--retry-on-oom", 1), {"ADAPTIVE_BS_FOR_DIST": "32"}
     assert project.launch(*call, env=pin).runs[0]["size"] == 16
     assert project.plan(*call, env=pin)["batch_size"] == 16
+
+
+@pytest.mark.slow
+def test_the_runs_stderr_stays_a_terminal(project):
+    project.toy(end="seen['terminal'] = os.isatty(2)")
+    ours, theirs = os.openpty()
+    with open(ours, "rb"), open(theirs, "wb"):
+        (run,) = project.launch("train.py", "--goal", "fit", "--retry-on-oom", 1, stderr=theirs).runs
+    assert run["terminal"]

@@ -257,3 +257,45 @@ def test_workers_that_run_the_host_out_of_memory_are_lowered(plain):
     write(plain, setup=setup)
     plan = plain.plan("train.py", "--memory-limit", "1250MiB", "--", "--workers", 4)
     assert (plan["batch_size"], script_args(plan)) == (8, ["--workers", "2"])
+
+
+@slow
+def test_checkpointing_that_later_work_needs_stays(plain):
+    later = "if not is_on and next(steps) == 20: raise torch.OutOfMemoryError('out of memory')"
+    plan = plan_of(plain, ON, setup="steps = iter(range(10**6))", step=later)
+    assert (plan["batch_size"], plan["switches"]) == (8, [])
+
+
+@slow
+def test_checkpointing_that_does_not_save_enough_stays_off(plain):
+    plan = plan_of(plain, "--room", 4, step="if len(x) > 6: raise torch.OutOfMemoryError('out of memory')")
+    assert (plan["batch_size"], plan["switches"]) == (4, [])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("parse", "typed"),
+    [
+        (
+            "import click\n"
+            "options = [click.Option(['--act-ckpt/--no-act-ckpt'], default=True)]\n"
+            "is_on = click.Command('', params=options).make_context('', own).params['act_ckpt']",
+            "--no-act-ckpt",
+        ),
+        (
+            "import tyro\ndef main(act_ckpt: bool = True): return act_ckpt\nis_on = tyro.cli(main, args=own)",
+            "--no-act-ckpt",
+        ),
+        (
+            "import dataclasses, omegaconf, transformers\n"
+            "Args = dataclasses.make_dataclass('Args', [('act_ckpt', bool, True)])\n"
+            "config = omegaconf.OmegaConf.create({'other': 1}); config.merge_with_dotlist(own)\n"
+            "is_on = transformers.HfArgumentParser(Args).parse_dict(dict(config), True)[0].act_ckpt",
+            "act_ckpt=False",
+        ),
+    ],
+    ids=["click", "a function of tyro's", "a dot list for HfArgumentParser"],
+)
+def test_a_switch_in_another_parser(plain, parse, typed):
+    own = "own = sys.argv[1:]; parser.parse_args = lambda parse=parser.parse_args: parse([])"
+    assert script_args(plan_of(plain, options=own, setup=parse)) == [typed]

@@ -8,6 +8,7 @@ import pytest
 from autobs.core.errors import LaunchError
 from autobs.core.oom import Cause
 from autobs.core.protocol import Failure, Report, Step
+from autobs.core.scaling import LrScaling
 from autobs.planning.diagnostics.progress import Progress
 from autobs.planning.plan import Plan, TrialRow
 from autobs.planning.trials.trial import Trial, Verdict
@@ -149,3 +150,54 @@ def test_the_work_grows_in_proportion_to_the_settings():
         return sum(each.callcount for each in ours)
 
     assert calls(200) < 5 * calls(50)
+
+
+@pytest.mark.parametrize(
+    ("habits", "options", "said"),
+    [
+        ({"accum": 6, "settings": ACCUMULATES["settings"]}, {"accum_arg": "--accum", "goal": None}, "did not set"),
+        ({"fixed_total": 96}, {"global_batch_size": 48}, "fixes its own global batch at 96"),
+        (ACCUMULATES, {"goal": "same-global", "multiple_of": 5}, "divides the 48 samples"),
+        ({}, {"global_batch_size": 7, "multiple_of": 2}, "no allowed size"),
+        ({"room": 2}, {"max_trials": 1}, "raise --max-trials"),
+        ({}, {"max_trials": 1, "min_batch_size": 16}, "no allowed size passed a trial"),
+        ({"eval_batch": "--batch-size", "eval_room": 0}, {}, "in evaluation"),
+    ],
+)
+def test_what_cannot_be_planned_is_said(habits, options, said):
+    with pytest.raises(LaunchError) as caught:
+        FakeScript(**habits).plan(**options)
+    assert said in f"{caught.value}\n{caught.value.hint}"
+
+
+@pytest.mark.parametrize(
+    ("habits", "options", "said"),
+    [
+        ({}, {"default_lr": 0.5}, "--default-lr 0.5 was not used"),
+        ({"epochs": 2, "has_range": True}, {"default_total_steps": 7}, "--default-total-steps 7 was not used"),
+        ({"second_batch": 4}, {"batch_arg": "--batch-size"}, "a second loader stays at batches of 4"),
+    ],
+)
+def test_what_the_plan_overrides_or_leaves_is_warned_of(habits, options, said):
+    assert any(said in warning for warning in FakeScript(**habits).plan(**options).warnings)
+
+
+def test_without_scaling_a_constant_learning_rate_does_not_hold_the_batch():
+    script = FakeScript({"--batch-size": 8, "--epochs": 9}, lr=0.01, epochs="--epochs")
+    held, grown = script.plan(goal=None), script.plan(goal=None, lr_scaling=LrScaling.NONE)
+    assert (held.batch_size, grown.batch_size, grown.lr_rule) == (8, 96, "left: --lr-scaling none")
+
+
+def test_the_explanation_covers_the_climb_and_the_schedule():
+    said = []
+
+    class Explained(Progress):
+        def explain(self, lines):
+            said.extend(lines)
+
+    settings = {"--batch-size": 8, "--lr": 0.01, "--max-steps": 90_000}
+    for climb in ("works", "fails"):
+        FakeScript(settings, budget="--max-steps", climb=climb).plan(goal="fastest", progress=Explained())
+    text = "\n".join(said)
+    assert "samples/s on a device" in text and "climb: at size 16, RuntimeError" in text
+    assert "--max-steps: the run's length, in steps, by its use at train.py:2" in text

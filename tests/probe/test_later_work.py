@@ -194,3 +194,41 @@ def test_a_script_that_refuses_watched_numbers_keeps_its_size(plain):
     plain.toy(setup="assert type(args.epochs) is int")
     plan = plain.plan("train.py", *EIGHTS, *LONG, "--epochs", 20)
     assert plan["batch_size"] == 8 and "plain ints" in plan["limited_by"]
+
+
+@pytest.mark.parametrize(
+    ("slots", "said"),
+    [
+        ({"epoch_end": "if (_ + 1) % 500 == 0: heavy()"}, "every 500 epochs"),
+        ({"step": "if args.demo and step % 5000 == 0: heavy()"}, "--max-batch-size"),
+        ({"step": "if args.demo:\n    if step % 5000 == 0: heavy()"}, "--max-batch-size"),
+        (
+            {"step": "batch = batch[:, None].expand(-1, 1 + step, -1); __import__('time').sleep(0.01)"},
+            "differ in shape",
+        ),
+    ],
+    ids=["far-off epochs", "switched off", "inside what is switched off", "shapes that keep growing"],
+)
+def test_only_work_that_will_come_keeps_the_size(plain, slots, said):
+    plain.toy(**slots, setup=WORK, options="parser.add_argument('--demo', action='store_true')")
+    assert said in plain.plan("train.py", *EIGHTS, "--trial-timeout", 10, *LONG, "--epochs", 1000)["limited_by"]
+
+
+def test_a_leak_is_warned_of(project):
+    project.toy(
+        setup="kept = []", step="kept.append(torch.ones(2**18 * int(25 * 1.05 ** min(step, 40)) * (step < 40)))"
+    )
+    plan = project.plan("train.py", "--goal", "fit", "--memory-limit", "6GiB")
+    assert any("still rising" in warning for warning in plan["warnings"])
+
+
+def test_an_optimizer_that_steps_seldom_is_waited_for(project):
+    critic = "critic = nn.Linear(4, 1); second = torch.optim.AdamW(critic.parameters(), lr)"
+    project.toy(setup=WORK + f"    {critic}", step="if step % 9 == 8: second.step(), heavy()")
+    assert project.plan("train.py", *EIGHTS)["batch_size"] == 16
+
+
+def test_a_range_of_epochs_is_still_a_sequence(plain):
+    uses = "epochs = range(args.epochs); assert len(epochs) == epochs[-1] + 1 == len(__import__('copy').copy(epochs))"
+    plain.toy(setup=uses)
+    assert plain.plan("train.py", *EIGHTS, *LONG, "--epochs", 20)["batch_size"] == 32
