@@ -4,11 +4,16 @@ import os
 
 import pytest
 
-from autobs.core.protocol import Resource
+from autobs.cli import summary
+from autobs.core.oom import Cause
+from autobs.core.protocol import Failure, Memory, Report, Resource
 from autobs.core.units import GIB, MIB, TIB
 from autobs.launch.system.processes import ProcessTree
 from autobs.launch.trials import kept_paths
 from autobs.launch.trials.host_limits import HostLimits, memory_failure
+from autobs.planning.candidate import Candidate
+from autobs.planning.diagnostics import rows
+from autobs.planning.trials.trial import Trial
 from support import LAUNCH, can_mount
 
 
@@ -44,3 +49,9 @@ def test_a_kept_path_that_another_job_has_made_meanwhile_keeps_its_files(tmp_pat
         path.write_text(text)
     kept_paths.move_into_place(str(tmp_path / "trial"), [str(kept)])
     assert {path.name: path.read_text() for path in kept.iterdir()} == {"a": "theirs", "b": "ours"}
+
+
+def test_a_trials_line_does_not_blame_the_device_for_the_hosts_memory():
+    failure = Failure(Cause.MEMORY, "its loader needs more", resource=Resource.HOST_MEMORY)
+    trial = Trial(Candidate(64), Report(failure=failure, memory=Memory("a GPU", GIB, MIB, 80 * GIB, 76 * GIB)))
+    assert summary.memory_of(rows.of_trial(trial, None)) == "out of host memory"

@@ -82,3 +82,17 @@ def test_native_code_cannot_connect_before_it(project):
             database.accept()
         project.launch("train.py", "--goal", "fit", *EPOCHS)
         database.accept()[0].close()
+
+
+@pytest.mark.slow
+def test_a_test_set_is_reached_after_a_loop_that_validates(project):
+    setup = """
+        validation, test = DataLoader(dataset[:256], size), DataLoader(dataset[256:], 2 * size)
+        def evaluate(batches):
+            with torch.no_grad():
+                for batch in batches:
+                    network(batch), len(batch) > 40 and run_out_of_memory()
+    """
+    project.toy(setup=setup, epoch_end="evaluate(validation)", end="evaluate(test)")
+    plan = project.plan("train.py", "--max-batch-size", 32, "--multiple-of", 8, "--", "--epochs", 20)
+    assert plan["batch_size"] == 16

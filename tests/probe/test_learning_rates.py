@@ -114,19 +114,22 @@ def test_each_rate_is_judged_by_itself(project):
         "SequentialLR(optimizer, [warm_up(), CosineAnnealingLR(optimizer, steps - warm)], [warm])",
         "ChainedScheduler([warm_up(), PolynomialLR(optimizer, steps)])",
         "CosineAnnealingWarmRestarts(optimizer, steps // 2)",
+        "OneCycleLR(optimizer, lr, steps)",
+        "CyclicLR(optimizer, lr / 10, lr, steps // 50, mode='triangular2')",
     ],
     ids=lambda code: code.partition("(")[0],
 )
-def test_a_decay_in_a_scheduler_with_a_step_of_its_own(plain, schedule, steps, size):
+def test_a_schedule_of_torchs_own_follows_the_batch_or_keeps_it(plain, schedule, steps, size):
     setup = f"""
         from torch.optim.lr_scheduler import *
         steps, warm = {steps}, len(loader) // 100
         warm_up = lambda: LinearLR(optimizer, 0.01, total_iters=warm)
         schedule = {schedule}
+        del steps  # A literal is not watched.
     """
     plain.toy(setup=setup, update="optimizer.step(), schedule.step()")
     plan = plain.plan("train.py", "--max-batch-size", 32, "--", "--samples", 100_000, "--epochs", 2)
-    assert plan["batch_size"] == size
+    assert plan["batch_size"] == size and "lr_scheduler.py" not in " ".join(plan["notes"])
 
 
 @pytest.mark.slow
@@ -134,3 +137,37 @@ def test_a_copied_optimizer_with_a_closure(project):
     copied = "network, optimizer = __import__('copy').deepcopy((network, torch.optim.SGD(network.parameters(), lr)))"
     project.toy(optimizer=f"{copied}\nmodel = network", update="optimizer.step(lambda: None)")
     assert project.plan("train.py", "--max-batch-size", 32)["command"][-1] == "--lr=0.02"
+
+
+DECAYS = "schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)"
+PLATEAU = "schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=20_000)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("slots", "size"),
+    [
+        ({"setup": DECAYS, "step": "if (step + 1) % 1000 == 0: schedule.step()"}, 8),
+        ({"setup": DECAYS, "step": "if (step + 1) % (len(loader) // 4) == 0: schedule.step()"}, 32),
+        ({"setup": DECAYS, "epoch_end": "if _ % 2 == 0: schedule.step()"}, 32),
+        ({"setup": PLATEAU, "update": "optimizer.step(), schedule.step(1.0)"}, 8),
+        ({"setup": PLATEAU, "epoch_end": "schedule.step(1.0)"}, 32),
+        ({"step": "if _ == 10: optimizer.param_groups[0]['lr'] = 0.001"}, 8),
+        ({"step": "if _ == 10: optimizer = torch.optim.SGD(model.parameters(), 0.001)"}, 8),
+        ({"step": "if _ == 10: optimizer.param_groups[0]['lr'] = lr / 2"}, 32),
+    ],
+    ids=[
+        "a literal interval",
+        "a share of the epoch",
+        "an interval of epochs",
+        "a patience in steps",
+        "a patience in epochs",
+        "a literal rate",
+        "a new optimizer",
+        "a share of the first rate",
+    ],
+)
+def test_a_later_learning_rate_follows_the_batch_or_keeps_it(plain, slots, size):
+    plain.toy(**slots)
+    plan = plain.plan("train.py", "--max-batch-size", 32, "--", "--samples", 100_000, "--epochs", 20)
+    assert plan["batch_size"] == size

@@ -159,3 +159,16 @@ def test_a_missing_private_api_is_named_with_what_trials_then_miss(project, libr
     project.toy(top="import shelf")
     (warning,) = project.plan("train.py", "--goal", "fit")["warnings"]
     assert "torch has no _BaseDataLoaderIter._reset, so trials cannot see a new epoch" in warning
+
+
+@pytest.mark.slow
+def test_an_evaluations_loader_is_not_taken_for_that_of_a_script_that_has_none(plain):
+    slices = """
+        dataset = torch.randn(args.samples, 4)
+        class loader:
+            def __iter__(self): return (dataset[start : start + size] for start in range(0, len(dataset), size))
+        loader = loader()
+    """
+    plain.toy(loader=slices, options=EVALUATION_OPTION, step=f"if step == 9:{EVALUATION}")
+    plan = plain.plan("train.py", "--goal", "largest", *UP_TO_32, "--multiple-of", 8, "--", "--samples", 100_000)
+    assert (plan["batch_size"], plan["dataset_size"]) == (16, None)

@@ -274,6 +274,7 @@ class Usage(enum.StrEnum):
     THRESHOLD = "threshold"  # counter >= number.
     INTERVAL = "interval"  # counter % number.
     SPAN = "span"  # counter / number, counter - number, or a length of one of torch's schedulers.
+    CADENCE = "cadence"  # A period of the learning rate: a cycle, or a literal interval between a scheduler's steps.
     # These two are read from the source of the running loop.
     STOP = "stop"  # A threshold that leaves a loop.
     FIXED_PERIOD = "fixed period"  # An interval of work that may need memory, whose number cannot be watched.
@@ -383,6 +384,7 @@ class Report:
     final_seconds: float = 0.0  # What the real run would take from the last step to where the trial ended.
     lrs_ahead: tuple[float, ...] = field(default=(), repr=False)  # What its scheduler will give at `STEPS_AHEAD`.
     scheduler_place: str = ""
+    later_lrs: tuple[float, ...] = ()  # Those of any optimizer in the epochs that it skipped to.
     is_in_later_epochs: bool = False  # It has been led out of the order of its epochs.
     is_past_training: bool = False  # It has been led out of its loop, and only a lack of memory still counts.
     passing: str = ""  # The place of the threshold that the script is being led past.

@@ -58,7 +58,7 @@ def config_for(step: Try, script: Script | None, options: Options, climb: ClimbC
         Phase.EPOCH_COUNT: step.counts_epochs,
         # It skips to this many epochs for which the script waits, and to the last. Each takes 2 steps.
         Phase.LATER_EPOCHS: 8,
-        # If no evaluation has come, it leaves the loop within this many steps and stops after the first that follows.
+        # If an evaluation has yet to come, it leaves the loop within this many steps and stops after that.
         Phase.FINAL_EVALUATION: 5,
     }
     config = TrialConfig({phase: length for phase, length in lengths.items() if length}, options.trial_timeout / 5)

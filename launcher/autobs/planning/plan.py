@@ -58,6 +58,7 @@ class TrialRow:
     ranks: int = 1
     detail: str = ""
     failed_evaluation_size: int | None = None
+    lacked: str = ""  # What it ran out of, if that was not the memory of the device that trains.
 
 
 @dataclass(frozen=True)

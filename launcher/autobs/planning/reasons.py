@@ -67,7 +67,7 @@ class Reason(enum.Enum):
     )
     FIXED_WARM_UP = "a warm-up that cannot be moved, and would take too much of the run"
     SAMPLES = "the number of samples, which a larger batch would change"
-    ADAPTERS = "the global batch, which a fine-tune of adapters keeps"
+    ADAPTERS = "the global batch, which a fine-tune of adapters or of a head alone keeps"
     RISING_ACCUMULATION = "the script's own global batch, which it raises as it runs"
     UNFILLED = "the script's batches, which do not grow in proportion to the size"
     UNKNOWN_SETTING = "the size's setting, which is unknown", "to allow more, name it with --batch-arg NAME"

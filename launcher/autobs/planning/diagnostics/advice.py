@@ -97,7 +97,7 @@ def _learning_rate(done: Done) -> Iterator[str]:
         and not is_held
         and done.space.task.options.lr_scaling is not LrScaling.NONE
     ):
-        yield "the learning rate of some parameter groups cannot be set and is unscaled; name it with --lr-arg NAME"
+        yield "the learning rate of some parameter groups or later epochs is unscaled; name it with --lr-arg NAME"
     if candidate.lr_scale == 1:
         return
     if lr.is_in_doubt:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autobs.core.protocol import Stage
+from autobs.core.protocol import Resource, Stage
 from autobs.planning.candidate import Role
 from autobs.planning.knobs.evidence import listing
 from autobs.planning.plan import Outcome, TrialRow
@@ -40,7 +40,8 @@ def of_trial(trial: Trial, script: Script | None) -> TrialRow:
         speed = round(size * (trial.accumulation.batches or 1) * trial.ranks / trial.step_seconds, 2)
     peak, budget = (report.memory.peak_bytes, report.memory.budget_bytes) if report.memory else (0, 0)
     evaluated_at = report.eval_batch_size if trial.maybe_too_large and report.stage is Stage.EVALUATING else None
-    return TrialRow(size, outcome, peak, round(trial.seconds, 3), budget, speed, trial.ranks, detail, evaluated_at)
+    seconds, lacked = round(trial.seconds, 3), trial.failure.resource * (trial.failure.resource is not Resource.MEMORY)
+    return TrialRow(size, outcome, peak, seconds, budget, speed, trial.ranks, detail, evaluated_at, lacked)
 
 
 def _size_of(trial: Trial, script: Script | None) -> int:

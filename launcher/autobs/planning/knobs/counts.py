@@ -39,6 +39,7 @@ class Count:
     place: str = ""  # Where the script uses it. Empty if only its name speaks for it.
     follows: bool = False  # With no setting: whether the script moves it with the batch, as far as the trials tell.
     has_stayed: bool = False  # A trial has shown that it does not.
+    repeats: bool = False  # It is a period of the learning rate, and so shapes the whole run.
     name: str = ""
     sources: tuple[str, ...] = ()  # With no setting: the names that it comes from.
 
@@ -120,7 +121,7 @@ def _count(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Evidenc
     growths = {each.growth / (each.accum if role is Role.BATCHES else 1) for each in seen}
     follows = not has_stayed and (counts_samples or is_derived or len(growths) > 1)
     steps = at_first if follows else first.count.steps * (first.accum / own_accum if role is Role.BATCHES else 1)
-    return Count(kind, steps, None, role, use.place, follows, has_stayed, sources=use.names)
+    return Count(kind, steps, None, role, use.place, follows, has_stayed, use.usage is Usage.CADENCE, sources=use.names)
 
 
 def _setting_of(seen: Sequence[_Seen], settings: Sequence[Setting], evidence: Evidence) -> Setting | None:
@@ -151,7 +152,7 @@ def _kind(seen: Sequence[_Seen], is_a_setting: bool) -> Kind:
         for other in seen[0].trial.step_counts
     )
     is_an_end = has_ended or (names.suggest(names.END, use.names) and not is_a_part)
-    if use.usage is Usage.SPAN or (use.usage is Usage.THRESHOLD and not is_an_end):
+    if use.usage in (Usage.SPAN, Usage.CADENCE) or (use.usage is Usage.THRESHOLD and not is_an_end):
         return Kind.POINT
     if any(each.count.restarts for each in seen) or (use.usage is Usage.LOOP and counters.outer_loops(report)):
         return Kind.EPOCH_LENGTH

@@ -23,6 +23,7 @@ from autobs.planning.trials.trial import Trial
 _VARIABLE = Setting(variables.LR_SCALE, 1.0)
 # Each suspect of an experiment is lowered by one of these. No product of two is near a third.
 _TAGS = (0.89, 0.73, 0.59, 0.47, 0.37, 0.29, 0.19, 0.13)
+_FLOOR = 0.005  # A later learning rate below this share of the first hardly moves the weights, scaled or not.
 
 
 class LrState(enum.Enum):
@@ -152,7 +153,20 @@ def find_learning_rate(evidence: Evidence, tried: Sequence[tuple[Candidate, floa
     if knob.state is not LrState.BY_SCRIPT:  # The user may know of a use that comes later in the run.
         unseen = tuple(each for each in told if each not in (*found.proven, *knob.settings))
         knob = replace(knob, settings=knob.settings + unseen, unconfirmed=knob.unconfirmed + unseen)
+    if _stays_in_a_later_epoch(evidence, [trial for trial in passed if not trial.tests]):
+        knob = replace(knob, has_unscaled_groups=True)
     return _with_main_group(replace(knob, reads_variable=variables.LR in read), groups, evidence)
+
+
+def _stays_in_a_later_epoch(evidence: Evidence, passed: Sequence[Trial]) -> bool:
+    """Whether a later epoch has a learning rate of its own, as in `if epoch == 30: group["lr"] = 1e-3`."""
+    own = [lr for lr in evidence.first.later_lrs if lr > _FLOOR * max(_levels(evidence), default=0)]
+    for trial in passed:
+        scale, lrs = trial.candidate.lr_scale if trial.candidate else 1, trial.report.later_lrs
+        for lr in own:
+            if any(is_close(lr, each) for each in lrs) and not any(is_close(lr * scale, each) for each in lrs):
+                return True
+    return False
 
 
 def _tagged(suspects: Sequence[Setting]) -> Candidate:

@@ -17,7 +17,12 @@ _SLACK = 0.05  # Of the run and of the peak, since counts are rounded and a floo
 
 def fixed_lengths(script: Script) -> Iterator[tuple[float, str]]:
     """The steps and the name of each part of the schedule that has stayed as it was."""
-    yield from ((c.steps, c.label) for c in script.schedule.counts if c.has_stayed and c.kind is not Kind.BUDGET)
+    steps = script.total_steps(script.as_written) or 1
+    place = script.evidence.first.scheduler_place
+    curve = "the learning rate's curve" + f" at {place}" * bool(place)
+    for count in (count for count in script.schedule.counts if count.has_stayed and count.kind is not Kind.BUDGET):
+        is_torchs_line = count.label.startswith("lr_scheduler.py")
+        yield steps if count.repeats else count.steps, curve if is_torchs_line else count.label
     runs = {
         script.step_growth(trial.candidate or script.as_written): trial
         for _, trial in script.tried
@@ -28,13 +33,12 @@ def fixed_lengths(script: Script) -> Iterator[tuple[float, str]]:
     others = sorted(growth for growth in runs if not 2 / 3 < growth / base < 3 / 2)
     if not others:
         return
-    steps, place = script.total_steps(script.as_written) or 1, runs[base].report.scheduler_place
-    curve, growth = "the learning rate's curve" + f" at {place}" * bool(place), others[-1] / base
+    growth = others[-1] / base
     before, after = _slope(script, runs[base]), _slope(script, runs[others[-1]])
     # A straight warm-up gets steeper by the growth, and a cosine by its square. Between these, the peak has moved.
     # One that has become a few steps long is rounded too much to tell.
     if before > 0 and is_close(after, before, ROUGH):
-        yield 1 / before, "the warm-up"
+        yield min(1 / before, steps), "the warm-up"  # One that starts flat, as OneCycleLR's does, seems endless.
         others = [each for each in others if each / before <= MOST_OF_A_WARM_UP * steps]
     elif before and (
         is_close(after, before, ROUGH)

@@ -66,6 +66,11 @@ class Loaders:
         return int(queued * self.growth) if self.replacement else queued
 
     @property
+    def has_unused_data(self) -> bool:
+        """Whether the script has made a loader whose dataset it has yet to draw from, such as a test set."""
+        return bool(self._untrained - {id(state.loader.dataset) for state in self._states})
+
+    @property
     def other(self) -> LoaderState | None:
         """The loader of the current batch, if it is not known to train."""
         last = next(reversed(self._pending), None)
@@ -131,7 +136,7 @@ class Loaders:
 
     def _report_likeliest(self) -> None:
         """Report the loader that probably trains, in case the trial dies before its first backward pass."""
-        states = [] if self._only_inferred else self._candidates()
+        states = [] if self._only_inferred or self._steps else self._candidates()
         main, *others = [state.describe() for state in states] or [None]
         self._reporter.update(loader=main, other_loaders=tuple(filter(None, others)))
 

@@ -1,4 +1,4 @@
-"""Leaves the training loop, to measure an evaluation that comes only after it.
+"""Leaves the training loop, to measure an evaluation that comes after it.
 
 A script's last lines may also upload its model or shut the machine down. So a trial goes there only on a sign of
 such an evaluation, and halts as soon as that has run, or the script starts a program or a connection.
@@ -19,7 +19,7 @@ _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn
 def reach(trial: Controls, length: int) -> Iterator[None]:
     """`length` is the most steps that the script may still take, on batches that it has fetched ahead."""
     has_a_loop = any(use.usage is Usage.LOOP for use in trial.watcher.uses)
-    if trial.any_rank(trial.report.evaluated or not has_a_loop):
+    if trial.any_rank((trial.report.evaluated and not trial.loaders.has_unused_data) or not has_a_loop):
         return
     if not trial.any_rank(trial.report.has_other_data or words.script_may_evaluate()):
         return

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from autobs.core.protocol import Usage, Use
 from autobs.probe import libraries
@@ -58,8 +59,8 @@ def _operands(branch: ast.If | ast.While, frame: FrameType) -> Iterator[tuple[Us
         if isinstance(node, ast.Compare) and (isinstance(branch, ast.While) or any(map(_leaves, branch.body))):
             yield Usage.STOP, node.comparators[0], node.left
             yield Usage.STOP, node.left, node.comparators[0]
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and _is_work(branch, frame):
-            yield Usage.FIXED_PERIOD, node.right, node.left
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and (usage := _period_of(branch, frame)):
+            yield usage, node.right, node.left
 
 
 def _leaves(statement: ast.stmt) -> bool:
@@ -68,8 +69,14 @@ def _leaves(statement: ast.stmt) -> bool:
     return is_exit or isinstance(statement, ast.Break | ast.Return | ast.Raise)
 
 
-def _is_work(branch: ast.If | ast.While, frame: FrameType) -> bool:
+def _period_of(branch: ast.If | ast.While, frame: FrameType) -> Usage | None:
     calls = [node.func for statement in branch.body for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    if any(_last_name(call) == "step" and isinstance(_owner(call, frame), LRScheduler) for call in calls):
+        return Usage.CADENCE
+    return Usage.FIXED_PERIOD if _is_work(calls, frame) else None
+
+
+def _is_work(calls: list[ast.expr], frame: FrameType) -> bool:
     names = [_last_name(call).lower() for call in calls]
     return {"step", "backward", "zero_grad"}.isdisjoint(names) and any(
         re.search(_WORK, name) or (_is_own_code(call, frame) and not re.search(_NO_WORK, name))
@@ -77,9 +84,14 @@ def _is_work(branch: ast.If | ast.While, frame: FrameType) -> bool:
     )
 
 
-def _is_own_code(call: ast.expr, frame: FrameType) -> bool:
+def _owner(call: ast.expr, frame: FrameType) -> Any:
+    """The object whose method is called, or else the function."""
     owner = call.value if isinstance(call, ast.Attribute) else call
-    found = frame.f_locals.get(owner.id, frame.f_globals.get(owner.id)) if isinstance(owner, ast.Name) else None
+    return frame.f_locals.get(owner.id, frame.f_globals.get(owner.id)) if isinstance(owner, ast.Name) else None
+
+
+def _is_own_code(call: ast.expr, frame: FrameType) -> bool:
+    found = _owner(call, frame)
     if isinstance(call, ast.Attribute):
         found = inspect.getattr_static(found, call.attr, None)
     if inspect.isfunction(found):

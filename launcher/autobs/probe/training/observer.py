@@ -118,8 +118,8 @@ class TrainingObserver:
         self._progress(resting=with_gradients and bool(report.steps) and not self._has_gradients)
 
     def forward_ended(self) -> None:
-        """After the training, a trial stops at the end of the first evaluation or at its worst batch."""
-        if not self._reporter.report.is_past_training or torch.is_grad_enabled():
+        """After the training, a trial stops at the end or the worst batch of its last evaluation."""
+        if not self._reporter.report.is_past_training or torch.is_grad_enabled() or self._loaders.has_unused_data:
             return
         if other := self._loaders.other:
             if not other.is_at_end and other.drawn < self._loaders.evaluation_batches - 1:

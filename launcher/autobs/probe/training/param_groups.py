@@ -45,6 +45,9 @@ class ParamGroups:
                 groups[index] = replace(groups[index], base=base or None)
             self._latest[index] = as_float(group.get("lr"))
         self._reporter.update(groups=tuple(groups))
+        if (report := self._reporter.report).is_in_later_epochs:
+            lrs = {*report.later_lrs, *(as_float(group.get("lr")) for group in optimizer.param_groups)}
+            self._reporter.update(later_lrs=tuple(sorted(lrs)))
 
 
 def as_float(value: Any) -> float:

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler, SequentialLR
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau, SequentialLR
 
 from autobs.core.protocol import STEPS_AHEAD, Usage, Use
 from autobs.probe import libraries
 from autobs.probe.patching import Hook, around
 
-_LENGTHS = ("milestones", "step_size", "T_max", "T_0")
+_LENGTHS = dict.fromkeys(("milestones", "step_size", "T_max", "T_0", "patience"), Usage.SPAN)
+_LENGTHS["total_size"] = Usage.CADENCE  # CyclicLR's cycle.
 
 
 class Schedulers:
@@ -27,17 +28,17 @@ class Schedulers:
             build(scheduler, *args, **options)
             self._all[id(scheduler)], self.place = scheduler, self.place or libraries.users_line()
 
-        around(LRScheduler, "__init__")(built)
-        around(SequentialLR, "__init__")(built)  # It does not call that of its base class.
+        for kind in (LRScheduler, SequentialLR, ReduceLROnPlateau):  # The last two do not call their base class.
+            around(kind, "__init__")(built)
 
     def lengths(self) -> Iterator[tuple[Use, float, float]]:
         """Each length with the scheduler's counter. A milestone is only looked up, so no watch would see it."""
         for scheduler in list(self._all.values()):
-            for name in _LENGTHS:
+            for name, usage in _LENGTHS.items():
                 value = getattr(scheduler, name, ())
                 for index, each in enumerate([value] if isinstance(value, int | float) else sorted(value or ())):
                     place = f"{type(scheduler).__name__}.{name}" + f"[{index}]" * (name == "milestones")
-                    yield Use(place, Usage.SPAN, getattr(each, "names", ())), each, scheduler.last_epoch
+                    yield Use(place, usage, getattr(each, "names", ())), each, scheduler.last_epoch
 
     def lrs_ahead(self, steps: int) -> tuple[float, ...]:
         """The product of what an optimizer's schedulers give, if they have moved in each of the `steps` so far."""
