@@ -61,8 +61,8 @@ def command(plan: Plan) -> str:
 
 
 def memory_of(row: TrialRow) -> str:
-    if row.lacked:
-        return f"out of {row.lacked}"
+    if row.ran_out_of:
+        return f"out of {row.ran_out_of}"
     # The allocation that failed is not in the peak.
     if row.outcome == Outcome.OOM and row.peak_bytes <= row.budget_bytes:
         return f"over {format_bytes(row.budget_bytes)}" if row.budget_bytes else ""

@@ -28,7 +28,7 @@ _KEYS = (
 )  # fmt: skip
 _TRIAL_KEYS = (
     "batch_size", "outcome", "peak_bytes", "seconds", "budget_bytes", "samples_per_second", "ranks", "detail",
-    "failed_evaluation_size",
+    "failed_evaluation_size", "ran_out_of",
 )  # fmt: skip
 _SETTING_KEYS = (
     "name", "value", "aliases", "before", "label", "after", "items", "list_style", "under", "is_pair", "file",
@@ -58,7 +58,7 @@ class TrialRow:
     ranks: int = 1
     detail: str = ""
     failed_evaluation_size: int | None = None
-    lacked: str = ""  # What it ran out of, if that was not the memory of the device that trains.
+    ran_out_of: str = ""  # What it ran out of, if that was not the memory of the device that trains.
 
 
 @dataclass(frozen=True)
