@@ -81,7 +81,9 @@ def test_a_plan_of_the_last_release_keeps_its_numbers(plain):
     shutil.copy(STORED / "plan-version-1-second-release.json", plain.root / "plan.json")
     stored = json.loads((plain.root / "plan.json").read_text())
     plan = plain.plan("train.py", "--plan", "plan.json")
-    assert [edit["setting"].pop("states") for edit in plan["edits"]] == [[], []]  # A later release has added it.
+    # A later release has added these two keys.
+    assert [edit["setting"].pop("states") for edit in plan["edits"]] == [[], []]
+    assert {trial.pop("ran_out_of") for trial in plan["trials"]} == {""}
     assert plan | stored | {"command": None} == plan | {"command": None} and script_args(plan) == script_args(stored)
     assert "schedule" in plain.error("--goal", "balanced", "--plan", "plan.json", "train.py", status=2)
 
