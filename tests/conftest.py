@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sysconfig
 import tempfile
@@ -14,6 +15,7 @@ pytest.register_assert_rewrite("support")
 from support import Project, can_mount  # noqa: E402
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The store warns of each connection.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job passes it on as ignored.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
 

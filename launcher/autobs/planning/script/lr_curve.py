@@ -18,7 +18,7 @@ _SLACK = 0.05  # Of the run and of the peak, since counts are rounded and a floo
 def fixed_lengths(script: Script) -> Iterator[tuple[float, str]]:
     """The steps and the name of each part of the schedule that has stayed as it was."""
     steps = script.total_steps(script.as_written) or 1
-    place = script.evidence.first.scheduler_place
+    place = max(trial.report.scheduler_place for trial in script.evidence.trials)  # Some end before they show it.
     curve = "the learning rate's curve" + f" at {place}" * bool(place)
     for count in (count for count in script.schedule.counts if count.has_stayed and count.kind is not Kind.BUDGET):
         is_torchs_line = count.label.startswith("lr_scheduler.py")
