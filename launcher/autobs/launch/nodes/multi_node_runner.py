@@ -93,7 +93,7 @@ def _collect(group: NodeGroup, monitor: TrialMonitor, number: int) -> list[Trial
             give_up = min(give_up, time.monotonic() + PEER_FAILURE_SECONDS)
         # One node's download is progress for all who wait for it.
         elif monitor.is_stalled and all(peer in trials or said.get(peer, {}).get("stalled") for peer in group.heard):
-            return _in_order(trials) if len(trials) == group.rendezvous.nodes else [monitor.timed_out()]
+            return [monitor.timed_out()] if len(trials) < group.rendezvous.nodes else _in_order(trials)
     return _in_order(trials)
 
 

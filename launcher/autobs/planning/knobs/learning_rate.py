@@ -160,7 +160,8 @@ def find_learning_rate(evidence: Evidence, tried: Sequence[tuple[Candidate, floa
 
 def _stays_in_a_later_epoch(evidence: Evidence, passed: Sequence[Trial]) -> bool:
     """Whether a later epoch has a learning rate of its own, as in `if epoch == 30: group["lr"] = 1e-3`."""
-    own = [lr for lr in evidence.first.later_lrs if lr > _FLOOR * max(_levels(evidence), default=0)]
+    floor = _FLOOR * max(_levels(evidence), default=0)
+    own = [lr for lr in evidence.first.later_lrs if lr > floor]
     for trial in passed:
         scale, lrs = trial.candidate.lr_scale if trial.candidate else 1, trial.report.later_lrs
         for lr in own:

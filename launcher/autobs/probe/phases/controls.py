@@ -26,14 +26,18 @@ class Controls:
     gradients: Gradients
     any_rank: AnyRank
     expects_more: Callable[[], bool]  # Whether an allocation is known to be still to come.
-    phase: Phase = Phase.WARM_UP
     is_timing: bool = False  # Nothing is then measured inside a step.
     rewind_generators: Callable[[], None] = lambda: None  # To their states after the first step.
     _began: float = 0.0
 
     def begin(self, phase: Phase) -> None:
-        self.phase, self._began = phase, time.monotonic()
+        self._began = time.monotonic()
         self.reporter.update(phase=phase)
+
+    @property
+    def phase(self) -> Phase:
+        """The first step comes before any phase has begun, and belongs to the warm-up."""
+        return self.report.phase or Phase.WARM_UP
 
     @property
     def report(self) -> Report:

@@ -31,5 +31,6 @@ def next_to_time(results: Sequence[Result], low: int, high: int) -> int | None:
 
 def _best_of_each(results: Sequence[Result]) -> list[Result]:
     """By rising size. The best trial counts, because other jobs can only slow one down."""
-    usable = (each for each in results if each.size < smallest_failure(results))
+    ceiling = smallest_failure(results)
+    usable = (each for each in results if each.size < ceiling)
     return list({each.size: each for each in sorted(usable, key=lambda r: (r.size, speed.throughput(r)))}.values())
