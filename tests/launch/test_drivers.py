@@ -182,7 +182,14 @@ def test_the_ranks_wait_for_one_that_is_slow_alone(project):
     patience = "sys.modules['autobs.probe.phases.any_rank']._PATIENCE_SECONDS = 0.2"
     # With no gradients to share, nothing else keeps the ranks together, as with NCCL.
     setup = f"{patience}\nmodel, counter = network, dist.distributed_c10d._get_default_store()"
-    step = "rank == 0 and step == 5 and time.sleep(2)\nassert counter.add(f'{rank}', 1) - counter.add('0', 0) < 3"
+    step = """
+        counter.add(f"steps of {rank}", 1)
+        if step == 1:  # Both ranks have shown by now that they train, however late one of them started.
+            dist.barrier()
+        if rank == 0 and step == 10:  # The ranks vote after each of these steps, but not in every phase.
+            time.sleep(2)
+            assert counter.add("steps of 1", 0) <= 11
+    """
     project.toy(top="import sys, time", setup=setup, step=step)
     plan = project.plan("train.py", "--nproc", 2, "--goal", "fit")
     assert outcomes(plan) == [(8, "fits")] and plan["warnings"] == []
