@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from autobs.core.protocol import Phase, Sighting, Usage, Use
+from autobs.core.oom import Cause
+from autobs.core.protocol import Failure, Phase, Sighting, Usage, Use
 from fake_script import FakeScript
 
 SETTINGS = {"--batch-size": 8, "--lr": 0.01, "--epochs": 20}
@@ -78,3 +79,15 @@ def test_epochs_that_take_too_long_to_count_never_allow_more_growth():
     )
     assert slow.batch_size <= fast.batch_size == 24
     assert "too long to count" in slow.limited_by
+
+
+@pytest.mark.parametrize("is_chance", [True, False])
+def test_watched_numbers_are_blamed_only_for_an_error_that_comes_again(is_chance):
+    class Fails(FakeScript):
+        def report(self, candidate, config):
+            if config.watches_settings and not (is_chance and self.trials):
+                return {"has_watched_numbers": True, "failure": Failure(Cause.OTHER, "AssertionError")}
+            return super().report(candidate, config)
+
+    result = Fails(SETTINGS, epochs="--epochs").plan(goal=None)
+    assert (result.batch_size > 8, "plain ints" in result.limited_by) == (is_chance, not is_chance)

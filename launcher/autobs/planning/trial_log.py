@@ -67,12 +67,7 @@ class TrialLog:
         )
         with self.progress.working(f"trial {len(self._trials) + 1}: {what}"):
             config = functools.reduce(lambda so_far, concede: concede(so_far), self._concessions, config)
-            trial = acquitted(runner(candidate, config))
-            for concede in self._possible_causes(trial):
-                if (again := acquitted(runner(candidate, concede(config)))).ending != trial.ending:
-                    trial = again
-                    self._concessions.append(concede)
-                    break
+            trial = self._conceding(lambda config: acquitted(runner(candidate, config)), config)
         self._trials.append(trial := replace(trial, candidate=step.candidate))
         self._unshown = step
         if candidate is None:
@@ -100,6 +95,20 @@ class TrialLog:
 
     def rows(self, script: Script | None) -> tuple[TrialRow, ...]:
         return tuple(rows.of_trial(trial, script) for trial in self._trials)
+
+    def _conceding(self, run: Callable[[TrialConfig], Trial], config: TrialConfig) -> Trial:
+        """If the trial itself makes the script fail, it and all later ones go without the cause."""
+        trial = run(config)
+        for concede in self._possible_causes(trial):
+            if (without := run(concede(config))).ending == trial.ending:
+                continue
+            # An error may come by chance, as from a download, so the cause has to bring it again.
+            if (again := run(config)).verdict is not Verdict.ERROR:
+                self.progress.note(f"a trial failed, but not when it ran again: {trial.failure.summary}")
+                return again
+            self._concessions.append(concede)
+            return without
+        return trial
 
     def _possible_causes(self, trial: Trial) -> Iterator[Callable[[TrialConfig], TrialConfig]]:
         """For a script that fails before any trial has passed, each leaves out one thing that a trial does to it."""
