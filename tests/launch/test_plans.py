@@ -186,6 +186,16 @@ def test_a_plan_notices_only_the_variables_that_the_script_reads(project):
 
 
 @pytest.mark.slow
+def test_a_plan_holds_no_trace_of_the_password_in_a_url(project):
+    project.toy(setup="os.environ['DATA_URL']")
+    call = ("train.py", "--plan", "plan.json", "--goal", "fit", "--dry-run")
+    project.launch(*call, env={"DATA_URL": "postgresql://reader:first@localhost/images"})
+    assert "with no trial" in project.launch(*call, env={"DATA_URL": "postgresql://reader:p@ss@localhost/images"}).err
+    other = {"DATA_URL": "postgresql://reader:first@localhost/texts"}
+    assert "because DATA_URL changed" in project.launch(*call, env=other).err
+
+
+@pytest.mark.slow
 def test_a_resume_that_no_longer_fits_holds_its_global_batch_or_stops(project):
     tighter = "os.path.exists('tight') and size > 20 and run_out_of_memory()"
     accumulates = {

@@ -93,7 +93,8 @@ def _relative(paths: Iterable[str]) -> list[str]:
 
 
 def _value(name: str) -> str:
-    return digest(os.environ[name])[:8] if name in os.environ else ""
+    """A URL counts without its login, since a password can be guessed from its digest."""
+    return digest(re.sub(r"(?<=://)[^/\s]*@", "", os.environ[name]))[:8] if name in os.environ else ""
 
 
 def _digest(path: str) -> str | None:
