@@ -93,6 +93,38 @@ def test_the_batches_that_a_trial_cuts_from_an_evaluation_count(plain):
     assert plain.plan("train.py", "--", "--epochs", 5)["forecast"]["seconds"][1] > 5 * 1000 * 0.02
 
 
+HOLDS = "torch.ones(int(os.environ['MIB']) * 2**18)"
+WITH_WORKERS = "loader = DataLoader(dataset, size, num_workers=2)"
+OPENS_A_TABLE = f"""
+    def open_table(_): globals()["table"] = {HOLDS}
+    held_out = DataLoader(torch.randn(800, 4), 8, num_workers=2, worker_init_fn=open_table)
+"""
+EVALUATES = """
+    with torch.no_grad():
+        for rows in held_out: network.eval()(rows)
+    network.train()
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("ranks", "slots", "copies"),
+    [
+        (2, {"setup": f"held = {HOLDS}"}, 2),
+        (2, {"setup": f"held = rank or {HOLDS}"}, 1),
+        (1, {"setup": f"held = {HOLDS}", "loader": WITH_WORKERS}, 1),
+        (1, {"setup": f"held = {HOLDS}", "loader": WITH_WORKERS, "step": "held += 1"}, 2),
+        (1, {"setup": OPENS_A_TABLE, "epoch_end": EVALUATES}, 2),
+    ],
+    ids=["each rank", "one rank", "shared with workers", "rewritten beside workers", "the evaluation's workers"],
+)
+def test_each_copy_of_a_tensor_counts_once(plain, ranks, slots, copies):
+    plain.toy(**slots)
+    line = ("train.py", "--nproc", ranks, "--goal", "fit", "--no-cache", "--", "--epochs", 3)
+    without, held = (plain.plan(*line, env={"MIB": mib})["forecast"]["host_memory_bytes"] for mib in ("0", "300"))
+    assert copies - 0.2 < (held - without) / (300 * MIB) < copies + 0.5
+
+
 @slow
 def test_a_job_that_would_end_too_soon_is_warned_and_still_starts(plain):
     plain.toy(step="'_AUTOBS_RANK' in os.environ and __import__('time').sleep(0.1)")

@@ -378,6 +378,7 @@ class Report:
     has_own_randomness: bool = False  # The dataset draws from a generator of its own, which each worker would copy.
     worker_bytes: int = 0  # The host memory of the loaders' workers and their queues.
     private_bytes: int = 0  # The peak of the rank's own host memory, without those and without `library_bytes`.
+    mean_rank_bytes: int = 0  # Those two together, as the mean of a node's ranks. Only a merged report has it.
     host_bytes: int = 0  # The rank's share of the host's memory.
     library_bytes: int = 0  # The pages of files, which all ranks share.
     busy_cpus: float = 0.0  # In the timed steps, with its workers.

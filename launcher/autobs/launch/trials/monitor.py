@@ -16,7 +16,7 @@ from autobs.launch.trials.logs import Logs, tail
 from autobs.launch.trials.server_process import ServerProcess
 from autobs.launch.trials.write_hints import Writes
 from autobs.planning.options import Options
-from autobs.planning.trials.merging import merge
+from autobs.planning.trials.merging import merge, merge_node
 from autobs.planning.trials.trial import Trial, Verdict
 
 PEER_FAILURE_SECONDS = 2.0  # How long to wait for the cause, when ranks have only lost a peer.
@@ -214,7 +214,7 @@ class TrialMonitor:
     def _ended(self, rank: int, lead: Report) -> Trial:
         """`rank` is the one whose output the user should see first."""
         notes, seconds = (*self._trial.notes, *(self._early_note or ())), time.monotonic() - self._started
-        report = replace(merge(self._reports, lead), created_kept_paths=())  # They may be incomplete.
+        report = replace(merge_node(self._reports, lead), created_kept_paths=())  # They may be incomplete.
         sent = self._remarks(HELD_FILE)
         written = [*sent[: _MOST_PATHS // 2], *self._writes.paths()]
         strays = (*(path for path in written if COPY_TAG in path), *self._remarks(STRAYS_FILE), *report.strays)

@@ -28,7 +28,7 @@ def of(done: Done) -> Forecast | None:
     task, report, seconds = script.evidence.task, trial.report, _whole_run(script, done.candidate, trial)
     ranks = math.ceil(script.evidence.world_size / task.nodes)
     agent = _AGENT_BYTES["CPU" if trial.report.memory.device == "CPU" else "GPU"] * bool(task.world_size or ranks > 1)
-    host_bytes = ranks * (report.private_bytes + report.worker_bytes) + report.library_bytes + agent
+    host_bytes = ranks * report.mean_rank_bytes + report.library_bytes + agent
     return Forecast(
         seconds=(round(seconds / _spread(trial), 1), round(seconds * _spread(trial), 1)) if seconds else None,
         host_memory_bytes=int(host_bytes * _MEMORY_NOISE),

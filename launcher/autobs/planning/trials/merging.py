@@ -18,7 +18,9 @@ _LISTS = (
     "missing_hooks", "sources", "files_read", "files_written", "weight_files", "environment_read", "strays",
     "closed_configs", "held_hosts", "created_kept_paths", "shards", "timed_out_phases",
 )  # fmt: skip
-_AMOUNTS = ("model_calls", "worker_bytes", "private_bytes", "library_bytes", "busy_cpus", "final_seconds")
+_AMOUNTS = (
+    "model_calls", "worker_bytes", "private_bytes", "mean_rank_bytes", "library_bytes", "busy_cpus", "final_seconds",
+)  # fmt: skip
 _MOST_IN_A_STEP = ("seconds", "waited", "has_evaluated", "peak_bytes", "inputs", "allocated_bytes", "evaluations")
 
 
@@ -43,6 +45,12 @@ def merge(reports: Sequence[Report], lead: Report) -> Report:
         gpus_used=tuple(gpus for report in reports for gpus in report.gpus_used),
         **of_any_rank,
     )
+
+
+def merge_node(reports: Sequence[Report], lead: Report) -> Report:
+    """For the ranks of one node, which share its memory. One of them may hold far more, such as a checkpoint."""
+    held = [report.private_bytes + report.worker_bytes for report in reports if report.private_bytes]
+    return replace(merge(reports, lead), mean_rank_bytes=sum(held) // max(len(held), 1))
 
 
 def _worst_step(index: int, lead: Report, reports: Sequence[Report]) -> Step:

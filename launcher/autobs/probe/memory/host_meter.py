@@ -23,10 +23,20 @@ def status() -> dict[str, int]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if sys.platform != "linux":
         return {"VmHWM": peak, "VmRSS": psutil.Process().memory_info().rss, "RssFile": 0}
-    with open("/proc/self/status") as file:
-        rows = [line.split() for line in file if line.endswith("kB\n")]
-    found = {name.rstrip(":"): int(value) * KIB for name, value, _ in rows}
+    found = _sizes_in("/proc/self/status")
     return {"VmHWM": max(peak * KIB, found["VmRSS"])} | found  # gVisor has no VmHWM.
+
+
+def _sizes_in(path: str) -> dict[str, int]:
+    with open(path) as file:
+        rows = [line.split() for line in file if line.endswith("kB\n")]
+    return {name.rstrip(":"): int(value) * KIB for name, value, _ in rows}
+
+
+def _shared_since_a_fork(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        return _sizes_in(f"/proc/{pid}/smaps_rollup").get("Shared_Dirty", 0)
+    return 0
 
 
 class LibraryPages:
@@ -93,10 +103,15 @@ class HostMeter:
         self._peak, self._resting = 0, None
 
     def count_workers(self) -> None:
-        total = 0
+        workers = {}
         for worker in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                total += worker.memory_full_info().uss
+                workers[worker.pid] = worker.memory_full_info()
+        total = sum(each.uss for each in workers.values())
+        if len(workers) > 1:
+            # The workers share an old copy of each page that the rank has rewritten since the fork, as of its weights.
+            largest = max(workers, key=lambda pid: workers[pid].rss)
+            total += max(_shared_since_a_fork(largest) - _shared_since_a_fork(os.getpid()), 0)
         self.workers_bytes = max(self.workers_bytes, total)
 
     def enforce(self) -> None:

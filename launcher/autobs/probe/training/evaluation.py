@@ -44,7 +44,10 @@ class Evaluation:
             self._reporter.update(model_calls=(self._calls, state.batch_size or 0))
         self._calls, self._inputs, self._allocated, self._drawn_from = 0, 0, allocated, state
         self._reporter.update(stage=Stage.EVALUATING, eval_batch_size=state.batch_size)
-        self._meter.glance()
+        if state.passes == 1 and 0 < state.drawn <= state.queued_batches:  # Its workers are gone by the next step.
+            self._meter.check(with_workers=True)
+        else:
+            self._meter.glance()
 
     def forward(self, state: LoaderState | None, inputs: Any) -> None:
         self._calls += 1
