@@ -56,6 +56,11 @@ def test_a_gap_keeps_the_size(seen, uses, words):
     assert any(words in warning for warning in plan(seen, *uses, goal="largest").warnings)
 
 
+def test_a_missed_evaluation_is_warned_of_once():
+    warnings = plan({"timed_out_phases": (Phase.EPOCH_ENDS,), "has_other_data": True}, goal="largest").warnings
+    assert len([warning for warning in warnings if "evaluation" in warning]) == 1
+
+
 @pytest.mark.parametrize(
     ("seen", "uses"),
     [

@@ -39,8 +39,8 @@ def _untested(script: Script, trial: Trial) -> Iterator[str]:
 
 
 def _sign_of_evaluation(script: Script, trial: Trial) -> str:
-    if trial.report.has_other_data:
-        return "it has a dataset that it does not train on"
+    if trial.report.has_other_data:  # For a trial that was cut short, that is one of the gaps.
+        return "" if trial.report.was_cut_short else "it has a dataset that it does not train on"
     intervals = (
         f"it has {each.name}={each.value:g}"
         for each in script.evidence.settings
