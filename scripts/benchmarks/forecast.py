@@ -26,6 +26,7 @@ def on_the_cpu() -> dict[str, str]:
     return {task.name: f"study/{task.command}" for task in TASKS} | {
         "bound by its loader": "benchmarks/cpu_jobs.py --effort 40 --workers 1",
         "a third is evaluation": "benchmarks/cpu_jobs.py --held-out 49152",
+        "2 unequal ranks with workers": "benchmarks/cpu_ranks.py --nproc 2",
     }
 
 
@@ -33,8 +34,8 @@ def row(name: str, line: str, variables: dict[str, str]) -> str:
     script, *args = line.split()
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | variables | {"XDG_STATE_HOME": folder}
-        ask = [LAUNCH, "--no-cache", "--json", SCRIPTS / script, *args]
-        plan = json.loads(subprocess.check_output(ask, cwd=folder, env=variables))
+        ask = variables | {"AUTOBS_NO_CACHE": "1", "AUTOBS_JSON": "1"}
+        plan = json.loads(subprocess.check_output([LAUNCH, SCRIPTS / script, *args], cwd=folder, env=ask))
         began, peak, quiet = time.monotonic(), 0, subprocess.DEVNULL
         run = psutil.Popen(plan["command"], cwd=folder, env=variables | plan["env"], stdout=quiet, stderr=quiet)
         while run.poll() is None:

@@ -11,12 +11,13 @@ import psutil
 
 
 def host_bytes(launcher: psutil.Process) -> int:
-    """With each shared page counted once."""
-    total = 0
+    """With each shared page counted once. It is 0 if a process came or went meanwhile, which shifts the shares."""
     with contextlib.suppress(psutil.Error):
-        for process in (launcher, *launcher.children(recursive=True)):
-            total += process.memory_full_info().pss
-    return total
+        children = launcher.children(recursive=True)
+        shares = [process.memory_full_info().pss for process in (launcher, *children)]
+        if all(shares) and launcher.children(recursive=True) == children:
+            return sum(shares)
+    return 0
 
 
 def measure(ranks: int, samples: int) -> None:
