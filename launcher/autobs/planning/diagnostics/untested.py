@@ -24,7 +24,8 @@ def warnings(script: Script, trial: Trial) -> Iterator[str]:
 def _untested(script: Script, trial: Trial) -> Iterator[str]:
     report = trial.report
     yield from (f"the size is untested against {gap}" for gap in gaps.of(script, trial))
-    if not (report.evaluated or report.is_inference) and (sign := _sign_of_evaluation(script, trial)):
+    is_a_gap = gaps.stopped_before_the_evaluation(report)
+    if not (report.evaluated or report.is_inference or is_a_gap) and (sign := _sign_of_evaluation(script, trial)):
         yield f"no trial reached the script's evaluation, though {sign}, so its memory is untested"
     if report.was_abandoned:
         yield "an evaluation or a checkpoint took a trial too much time or scratch space, so what follows is untested"
@@ -39,8 +40,8 @@ def _untested(script: Script, trial: Trial) -> Iterator[str]:
 
 
 def _sign_of_evaluation(script: Script, trial: Trial) -> str:
-    if trial.report.has_other_data:  # For a trial that was cut short, that is one of the gaps.
-        return "" if trial.report.was_cut_short else "it has a dataset that it does not train on"
+    if trial.report.has_other_data:
+        return "it has a dataset that it does not train on"
     intervals = (
         f"it has {each.name}={each.value:g}"
         for each in script.evidence.settings

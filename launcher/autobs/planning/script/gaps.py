@@ -34,6 +34,10 @@ def of(script: Script, trial: Trial) -> list[Limit]:
     ]
 
 
+def stopped_before_the_evaluation(report: Report) -> bool:
+    return report.was_cut_short and report.has_other_data and not report.evaluated
+
+
 def _fixed_periods(script: Script, trial: Trial) -> Iterator[str]:
     """What the loop does at a period that cannot be brought forward."""
     report, counts = trial.report, {count.use: count for count in trial.step_counts}
@@ -54,7 +58,7 @@ def _later_work(report: Report) -> Iterator[str]:
     for use in () if report.ended_with_epoch else report.uses:
         if _is_ahead(use, report):
             yield f"what {use.place} does from {use.sightings[-1].number:,.0f} on"
-    if report.was_cut_short and report.has_other_data and not report.evaluated:
+    if stopped_before_the_evaluation(report):
         yield "the evaluation"
 
 
