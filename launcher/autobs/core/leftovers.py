@@ -27,12 +27,13 @@ def discard_file(scratch: str, path: str) -> None:
         posix.unlink(_link(scratch, glob.escape(path)))
 
 
-def add_shared_tensors(scratch: str) -> None:
-    """List this process's shared-memory tensors for deletion.
+def add_shared_memory(scratch: str) -> None:
+    """List the files in /dev/shm that are named after this process, and outlive it unless it shuts down cleanly.
 
-    torch names these files after the process, and they outlive a loader worker that has already exited.
+    They are torch's shared tensors, and the file in which LLVM's and Intel's OpenMP register, as with conda's torch.
     """
-    _add(scratch, f"/dev/shm/torch_{os.getpid()}_*")
+    for name in (f"torch_{os.getpid()}_*", f"__KMP_REGISTERED_LIB_{os.getpid()}_*"):
+        _add(scratch, f"/dev/shm/{name}")
 
 
 def remove_files(scratch: str) -> None:

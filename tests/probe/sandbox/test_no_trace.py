@@ -261,6 +261,20 @@ def test_shared_tensors_of_finished_workers_are_removed(project):
     assert workers and not [path for worker in workers for path in Path("/dev/shm").glob(f"torch_{worker}_*")]
 
 
+@pytest.mark.cold
+def test_the_file_in_which_openmp_registers_a_process_is_removed(project):
+    """conda's torch makes one in each process, and pip's makes none."""
+    setup = """
+        open(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}", "a")
+        for process in (psutil.Process(), *psutil.Process().parents()[:2]):
+            print(process.pid, file=open(os.environ["TRITON_CACHE_DIR"] + "/processes", "a"), flush=True)
+    """
+    project.toy(top="import psutil", setup=setup)
+    project.plan("train.py", "--goal", "fit", env={"TRITON_CACHE_DIR": str(project.home / "cache")})
+    processes = (project.home / "cache/processes").read_text().split()
+    assert processes and not [path for pid in processes for path in Path("/dev/shm").glob(f"__KMP_*_LIB_{pid}_*")]
+
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param("timeout", marks=pytest.mark.slow)], ids=str)
 def test_a_killed_build_leaves_no_lock_but_those_of_others(project, ending):
     setup = """

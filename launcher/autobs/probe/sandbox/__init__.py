@@ -158,7 +158,7 @@ def _use(layout: Layout) -> None:
 
 def _install() -> None:
     def note_process() -> None:
-        leftovers.add_shared_tensors(_tree.layout.scratch)
+        leftovers.add_shared_memory(_tree.layout.scratch)
 
     note_process()
     os.register_at_fork(after_in_child=note_process)
