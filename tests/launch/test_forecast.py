@@ -1,5 +1,6 @@
 """The forecast, the lines for SLURM, and the warning of a time limit. How close it comes is for the benchmark."""
 
+import dataclasses
 import json
 import re
 import time
@@ -26,6 +27,15 @@ def test_the_steps_as_planned_and_as_written():
     plan = FakeScript(**LONG).plan(goal=None)
     assert (plan.total_steps, middle(plan)) == (4000, pytest.approx(4000 * 0.64, rel=0.01))
     assert plan.private.time == "about 43 min instead of 5 h 40 min"
+
+
+def test_a_run_that_is_nearly_all_start_up_does_not_state_one_time_twice():
+    class StartsSlowly(FakeScript):
+        def run(self, candidate, config):
+            return dataclasses.replace(super().run(candidate, config), start_seconds=7200)
+
+    plan = StartsSlowly(**LONG | {"batch_seconds": 1e-5}).plan(goal=None)
+    assert plan.speedup > 2 and plan.private.time == "about 2 h"
 
 
 def with_work(is_due, **habits):

@@ -69,7 +69,8 @@ def in_words(done: Done, speedup: float | None) -> str:
             repeats = (script.total_steps(script.as_written) or 0) // period
             own += repeats * max(_periodic_seconds(trial) - _periodic_seconds(first), 0)
         # Two trials may have met a differently busy machine. The speed-up was timed side by side, and counts for more.
-        if speedup is None or (own > planned) == (speedup > 1):
+        agrees = speedup is None or (own > planned) == (speedup > 1)
+        if agrees and format_seconds(own) != format_seconds(planned):
             words += f" instead of {format_seconds(own)}"
     if not whole:
         words += " for an epoch" if per_epoch else " for 1,000 steps"
