@@ -38,6 +38,8 @@ _NAMED_AS_A_CHECKPOINT = (
 # This wider pattern takes any .pt file, though such a file may also be prepared data.
 _MAY_BE_A_CHECKPOINT = rf"{_NAMED_AS_A_CHECKPOINT}|\.(pt|pth|safetensors|pth\.tar)$"
 _MOST_NAMES_SEARCHED = 20_000
+_MOST_PATHS_LISTED = 8
+_IS_A_CACHE = "that is a download or a cache"
 _NOT_REDIRECTED = "the script tried to write or delete a file, and the trial refused that to protect your files"
 _OTHERWISE = "or do that step by itself before the launch, and let the script skip it"
 _PREPARE_FIRST = "if it only prepares data, run that step once before the launch"
@@ -68,13 +70,13 @@ class Writes:
         (path, size), *others = self._by_size(sizes)
         if size < (_WORTH_KEEPING if seconds < _LONG_SECONDS else _MORE_THAN_A_LOG) or self._is_kept(path):
             return ()
-        note = (
-            f"each trial spends time writing `{_shown(path)}` again before its first batch; {self._keep_advice(path)}"
-        )
+        note = f"each trial spends time writing `{_shown(path)}` again before its first batch"
+        if warning := self._checkpoint_warning(path):
+            return (f"{note}; {warning}",)
+        note += f"; {_add_keep(path)}"
         # A script that finds only a part of its prepared files may skip making the rest.
-        rest = [other for other, _ in others if not (self._is_kept(other) or self._checkpoint_warning(other))]
-        if rest and not self._checkpoint_warning(path):
-            listed = ", ".join(map(_shown, rest[:8]))
+        rest = (other for other, _ in others if not (self._is_kept(other) or self._checkpoint_warning(other)))
+        if listed := ", ".join(map(_shown, itertools.islice(rest, _MOST_PATHS_LISTED))):
             note += f"; then also give a --keep for each file that the same step writes (the trial also wrote {listed})"
         return (note,)
 
@@ -132,17 +134,12 @@ class Writes:
         )
         return replace(failure, hint=hint, missed_write=True)
 
-    def _keep_advice(self, path: str, condition: str = "that is a download or a cache", *more: str) -> str:
+    def _keep_advice(self, path: str, condition: str = _IS_A_CACHE, *more: str) -> str:
         """The advice to add --keep `path` if `condition` holds, or a warning if it holds checkpoints.
 
         `more` are the names of files that the trial tried to write there after training began.
         """
-        if warning := self._checkpoint_warning(path, *more):
-            return warning
-        effect = "write there"
-        if os.path.isdir(path) and any(_names_under(path)):
-            effect = f"change or delete the files that `{_shown(path)}` already holds"
-        return f"if {condition}, add --keep {_shown(path)} (trials may then really {effect})"
+        return self._checkpoint_warning(path, *more) or _add_keep(path, condition)
 
     def _checkpoint_warning(self, path: str, *more: str) -> str:
         """The warning against --keep `path` if it holds checkpoints, or "". `more` is as for `_keep_advice`."""
@@ -172,6 +169,14 @@ class Writes:
                     path = parent
                 totals[_to_keep(path, is_folder=os.path.isdir(root + path))] += size
         return totals.most_common() or [("", 0)]
+
+
+def _add_keep(path: str, condition: str = _IS_A_CACHE) -> str:
+    """The advice to add --keep `path` if `condition` holds, with what that allows a trial to do."""
+    effect = "write there"
+    if os.path.isdir(path) and any(_names_under(path)):
+        effect = f"change or delete the files that `{_shown(path)}` already holds"
+    return f"if {condition}, add --keep {_shown(path)} (trials may then really {effect})"
 
 
 def _held_back(line: str, roots: Sequence[str]) -> str | None:
