@@ -33,6 +33,15 @@ def test_a_plan_file_holds_what_json_prints(project):
     assert project.files().keys() == {"train.py", "plan.json"}
 
 
+def test_a_search_for_plugins_does_not_make_the_scripts_folder_its_data(project):
+    project.toy(
+        top="import importlib.metadata, sys", setup="sys.path_importer_cache.clear(); importlib.metadata.entry_points()"
+    )
+    call = ("train.py", "--plan", "plan.json", "--goal", "fit", "--dry-run")
+    assert "trial 1" in project.launch(*call).err
+    assert "with no trial" in project.launch(*call).err
+
+
 def test_the_command_is_rebuilt_from_what_was_typed(project, stored):
     stored.write_text(json.dumps(json.loads(stored.read_text()) | {"command": ["rm", "-r", "."], "later": "key"}))
     plan = project.plan(*LOCKED, "--", "--epochs", 5, "-b", 8)

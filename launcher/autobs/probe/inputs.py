@@ -66,7 +66,9 @@ class Inputs:
             name = os.path.abspath(name)
             if libraries.is_library(name + os.sep) or name.startswith(self._skipped):
                 return
-            is_for_an_import = event != "open" and name in map(os.path.abspath, sys.path_importer_cache)
+            # Imports list these folders, and so does a library that looks for its plugins.
+            import_folders = map(os.path.abspath, (*sys.path, *sys.path_importer_cache))
+            is_for_an_import = event != "open" and name in import_folders
             if not is_for_an_import:
                 if is_config:
                     self._configs.add(name)
