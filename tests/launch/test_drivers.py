@@ -181,10 +181,10 @@ def test_a_device_error_above_a_size_that_passed_bounds_the_search(project):
 def test_the_ranks_can_take_each_others_descriptors(project, sandbox):
     setup = """
         both = [None, None]
-        dist.all_gather_object(both, (os.getpid(), os.memfd_create("buffer")))
+        dist.all_gather_object(both, (os.getpid(), ctypes.CDLL(None).memfd_create(b"buffer", 0)))
         os.open("/proc/{}/fd/{}".format(*both[1 - rank]), os.O_RDWR)
     """
-    project.toy(setup=setup)
+    project.toy(top="import ctypes", setup=setup)  # Some builds of Python have no os.memfd_create.
     assert outcomes(project.plan("train.py", "--nproc", 2, "--goal", "fit")) == [(8, "fits")]
 
 
