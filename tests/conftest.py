@@ -35,8 +35,9 @@ def project(tmp_path, request):
     # pytest's own folders are too long for the sockets of loader workers.
     with tempfile.TemporaryDirectory() as temp:
         project = Project(tmp_path, Path(temp))
-        if any(map(request.node.get_closest_marker, ("cold", "gpu", "slurm"))):
-            project.preloaded = None
+        is_on_real_gpus = request.node.get_closest_marker("gpu") and "PHANTOM_GPUS" not in os.environ
+        if is_on_real_gpus or any(map(request.node.get_closest_marker, ("cold", "slurm"))):
+            project.uses_zygote = False
         yield project
         for process in project.processes():
             with contextlib.suppress(psutil.Error):

@@ -69,7 +69,7 @@ class Project:
         self.root.mkdir()
         self.home.mkdir()
         self.spawned, self.python = [], sys.executable
-        self.preloaded = ()  # More modules for the zygote to import, or None to do without it.
+        self.uses_zygote = True
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self.env |= {"HOME": str(self.home), "TMPDIR": str(temp), "CUDA_VISIBLE_DEVICES": ""}
         self.env.setdefault("SLURM_CONF", os.devnull)  # Without it, SLURM's programs would ask DNS for a cluster.
@@ -97,9 +97,8 @@ class Project:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         words = list(map(str, command))
         options = pipes | options | {"cwd": self.root, "env": self.env | (env or {})}
-        is_usual = zygote.AT_IMPORT.items() <= options["env"].items() and "PYTHONPATH" not in options["env"]
-        if words[0] == LAUNCH and self.preloaded is not None and is_usual and "preexec_fn" not in options:
-            process = zygote.popen(words, self.preloaded, **options)
+        if words[0] == LAUNCH and self.uses_zygote and zygote.can_stand_in(options):
+            process = zygote.popen(words, **options)
         else:
             process = subprocess.Popen(words, **options)
         self.spawned.append(process)

@@ -24,7 +24,8 @@ import threading
 import traceback
 from unittest import mock
 
-AT_IMPORT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+AT_IMPORT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+_READ_AT_START = {"PYTHONPATH", "PHANTOM_SPEED"}
 _MODULES = (
     "numpy.random",
     "torch._dynamo",
@@ -37,8 +38,16 @@ _gate = []  # While torchrun starts its ranks, the two ends of a pipe that is cl
 _fork_exec, _execvpe = subprocess._fork_exec, os.execvpe
 
 
-def popen(words, modules, env, **options):
-    """Like subprocess.Popen, from a process that has also imported `modules`."""
+def can_stand_in(options):
+    """Whether a fork would behave like a new process with these options of subprocess.Popen."""
+    env = options["env"]
+    has_the_same_start = AT_IMPORT.items() <= env.items() and not env.keys() & _READ_AT_START
+    has_several_gpus = "," in env["CUDA_VISIBLE_DEVICES"]  # torchrun then initialises CUDA, and cannot fork.
+    return has_the_same_start and not has_several_gpus and "preexec_fn" not in options
+
+
+def popen(words, env, **options):
+    """Like subprocess.Popen, from a process that has imported torch."""
 
     def ask(args, _, __, ___, cwd, ____, stdin, _a, _b, stdout, _c, stderr, _d, _e, _f, new_session, group, *_g):
         streams = [number if each == -1 else each for number, each in enumerate((stdin, stdout, stderr))]
@@ -48,17 +57,18 @@ def popen(words, modules, env, **options):
         _adopt_orphans(False)
         return process
 
-    channel = _channel(modules)
+    channel = _channel()
     with mock.patch.object(subprocess, "_fork_exec", ask):
         return subprocess.Popen(words, env=env, **options)
 
 
-@functools.lru_cache(2)
-def _channel(modules):
+@functools.cache
+def _channel():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         env = {name: value for name, value in os.environ.items() if name != "TORCH_CPP_LOG_LEVEL"} | AT_IMPORT
-        subprocess.Popen([sys.executable, "-P", __file__, *modules], stdin=theirs, env=env)
+        env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # A fork cannot use a GPU once an import has initialised CUDA.
+        subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, env=env)
     assert ours.recv(100)
     return ours
 
@@ -68,7 +78,7 @@ def _adopt_orphans(adopts):
 
 
 def _serve(channel):
-    for module in (*_MODULES, *sys.argv[1:]):
+    for module in _MODULES:
         importlib.import_module(module)
     gc.freeze()
     channel.send(b"ready")
