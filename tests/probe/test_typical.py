@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from autobs.probe.data import scan
-from autobs.probe.data.typical import typical_indices
+from autobs.probe.data.typical import short_sample, typical_indices
 
 
 def lengths_of(seed, count):
@@ -22,6 +22,20 @@ def test_typical_batches_cost_what_random_ones_do_on_average(seed, size):
     longest = statistics.fmean(max(draw.choices(lengths, k=size)) for _ in range(5000))
     assert statistics.fmean(max(lengths[index] for index in batch) for batch in batches) == pytest.approx(longest, 0.08)
     assert padding == pytest.approx(1 - statistics.fmean(lengths) / longest, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "chosen"),
+    [
+        ([0, 3, 150, 250, *[2000] * 96], 250),
+        ([0, 3, 100, 150, *[400] * 96], 150),
+        (list(range(100)), 10),
+        ([7], 7),
+    ],
+    ids=["a tenth of the median", "not tiny", "all are tiny", "one"],
+)
+def test_the_sample_for_cheap_batches_is_short_but_not_the_shortest(lengths, chosen):
+    assert lengths[short_sample(tuple((length, index) for index, length in enumerate(lengths)))] == chosen
 
 
 def growth_after(lengths, total):

@@ -3,6 +3,7 @@
 A padded batch costs as much as its longest sample, so a few random batches would measure mostly luck.
 """
 
+import bisect
 import copy
 import functools
 import random
@@ -19,9 +20,10 @@ from autobs.probe.data import shapes
 from autobs.probe.data.loader_state import LoaderState
 
 _MOST_DIFFERENT_BATCHES = 4
+_TINY_ELEMENTS = 128
 _SIMULATED_SAMPLES, _LEAST_SIMULATED_BATCHES = 20_000, 200
 
-Pool = tuple[tuple[int, int], ...]  # (number of elements, index in the dataset) of randomly chosen samples.
+Pool = tuple[tuple[int, int], ...]  # (number of elements, index in the dataset) of randomly chosen samples, sorted.
 
 
 class TypicalBatches:
@@ -66,10 +68,21 @@ class ShortBatches:
     def __call__(self, state: LoaderState) -> Any | None:
         if state.is_at_end or not (state.random_samples and state.has_fixed_size and state.is_indexed):
             return None
-        if self._batch is None:  # Take a sample a tenth of the way up by size, since the shortest may be empty.
-            _, index = state.random_samples[len(state.random_samples) // 10]
-            self._batch = state.batch_at([index] * (self._size or state.batch_size or 1))
+        if self._batch is None:
+            self._batch = state.batch_at([short_sample(state.random_samples)] * (self._size or state.batch_size or 1))
         return copy_of(self._batch)
+
+
+def short_sample(pool: Pool) -> int:
+    """Return the index of a sample that costs little.
+
+    It is the shortest that is not tiny, or the one a tenth of the way up by size if that is shorter. A tiny sample may
+    be empty, or shorter than a convolution's kernel.
+    """
+    median, _ = pool[len(pool) // 2]
+    not_tiny = bisect.bisect_left(pool, (max(median // 10, _TINY_ELEMENTS), 0))
+    _, index = pool[min(not_tiny, len(pool) // 10)]
+    return index
 
 
 def copy_of(batch: Any) -> Any:
