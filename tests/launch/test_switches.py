@@ -264,6 +264,26 @@ def test_workers_that_wait_for_a_file_system_need_no_cpu_each(plain):
 
 
 @slow
+@pytest.mark.parametrize("kind", ["Dataset", "IterableDataset"])
+def test_a_wait_that_prefetched_batches_hide_in_a_trial_is_found(plain, kind):
+    # The workers make a batch every 70 ms for a step of 40 ms, so their 80 prefetched batches last for 186 steps.
+    setup = f"""
+        class Slow(torch.utils.data.{kind}):
+            def __len__(self): return 8000
+            def __iter__(self): return map(self.__getitem__, range(8000))
+            def __getitem__(self, index):
+                time.sleep(0.0175 if torch.utils.data.get_worker_info() else 0)
+                return rows[index % 256]
+        data, pauses = Slow(), [6]  # The first step lets the workers fill their queue.
+        import functools; DataLoader = functools.partial(DataLoader, prefetch_factor=40, num_workers=2)
+    """
+    write(plain, setup=setup, step="time.sleep(pauses.pop() if pauses else 0.04)", clock="")
+    path = plain.root / "train.py"
+    path.write_text(path.read_text().replace(", num_workers=args.workers", ""))
+    assert any("waits for data" in note for note in plain.plan("train.py", *LIMIT)["notes"])
+
+
+@slow
 def test_a_dataset_that_caches_its_samples_gets_no_workers(plain):
     slots = slow_loading()
     slots["setup"] += "    import functools; Slow.__getitem__ = functools.cache(Slow.__getitem__)"

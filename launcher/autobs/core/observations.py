@@ -225,6 +225,8 @@ class Loading:
 
     cpu_share: float = 1.0  # The share of the loading time spent on the CPU. The rest is waiting, as for a file system.
     is_cached: bool = False  # The dataset keeps what it has read, in the process that read it.
+    # The seconds from one batch to the next while all workers are busy. It is 0 if no worker was timed.
+    worker_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,15 @@ class Trial:
     @property
     def step_seconds(self) -> float | None:
         """The mean seconds of a timed step. A median would miss that workers deliver their batches in bursts."""
-        return statistics.fmean(step.seconds for step in self.timed_steps) if self.timed_steps else None
+        if not self.timed_steps:
+            return None
+        return statistics.fmean(step.seconds for step in self.timed_steps) + self._deferred_wait
+
+    @property
+    def _deferred_wait(self) -> float:
+        """The seconds that a step will wait longer than the timed ones, once the prefetched batches are used up."""
+        batch_seconds = self.report.data.loading.worker_seconds
+        return max(statistics.fmean([step.drawn * batch_seconds - step.seconds for step in self.timed_steps] or [0]), 0)
 
     @property
     def interrupted_seconds(self) -> float:
@@ -124,7 +132,7 @@ class Trial:
         waited = statistics.fmean([step.waited for step in self.timed_steps] or [0])
         queued = [step.queued for step in self.report.steps if step.phase is Phase.TIMING and not step.is_timed]
         # The GPU has no work at the first of these steps, since the trial has waited for it.
-        return max(waited - statistics.fmean(queued[1:] or queued or [0]), 0)
+        return max(waited - statistics.fmean(queued[1:] or queued or [0]), 0) + self._deferred_wait
 
     @property
     def waits_for_data(self) -> bool:

@@ -23,6 +23,7 @@ from torch.utils.data.dataloader import _DatasetKind
 from autobs.core.demand import differ
 from autobs.core.observations import Loader, Scan
 from autobs.probe.data import repeatable, scan, shapes
+from autobs.probe.data.worker_times import WorkerTimes
 
 # These samplers do not group samples by length, so their batches cost what random batches do.
 _PLAIN_SAMPLERS = (data.RandomSampler, data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -58,6 +59,7 @@ class LoaderState:
         # the GPU). `training/evaluation.py` fills this list.
         self.costs: list[tuple[int, ...]] = []
         self.is_cut = False  # Whether the trial has ended this epoch early.
+        self.worker_times = WorkerTimes(loader.num_workers)
 
     def saw_indices(self, indices: Any) -> None:
         """Record the indices that the sampler has given for one batch."""

@@ -19,6 +19,7 @@ from torch.utils.data import dataloader
 from autobs.core.observations import Shard, Step
 from autobs.core.protocol import Request
 from autobs.probe import clock
+from autobs.probe.data import worker_times
 from autobs.probe.data.loader_state import LoaderState, is_endless
 from autobs.probe.data.repeatable import Repeatable
 from autobs.probe.data.shards import Shards
@@ -59,6 +60,7 @@ class Loaders:
         self.waited_in_step = 0.0  # The seconds spent waiting for the training loaders since the last step.
         self._gpu_queue_seconds = 0.0  # The seconds spent in `empty_gpu_queue` since the last step.
         self.loading_cpu_seconds = 0.0  # The CPU time of this process in fetching training batches, over all steps.
+        worker_times.install()  # First, so that the time of seeding a batch does not count.
         self._repeatable = Repeatable()
         self.epochs = 0
         # The phases of the trial set the attributes below to steer the loaders.
@@ -195,6 +197,7 @@ class Loaders:
             )
             self._states.append(self._state_of[loader])
         self._state_of[iterator] = self._state_of[loader]
+        worker_times.WorkerTimes.starting = self._state_of[loader].worker_times
         self._restart_epoch(self._state_of[loader])
 
     def _epoch_of_endless(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:

@@ -31,6 +31,12 @@ _SAMPLES_FOR_THE_LOADING_TIME = 8
 
 def run(trial: Controls) -> Iterator[None]:
     main = trial.loaders.main
+    with main.worker_times.recording() if main else contextlib.nullcontext():
+        yield from _settle_and_time(trial)
+
+
+def _settle_and_time(trial: Controls) -> Iterator[None]:
+    main = trial.loaders.main
     has_unequal_samples = bool(main and main.can_be_timed_at_any_size and main.random_samples)
     meets_new_shapes = has_unequal_samples and (libraries.has_compiled() or torch.backends.cudnn.benchmark)
     is_slow = trial.batch_seconds >= SLOW_SECONDS
@@ -143,7 +149,8 @@ def _time_steps(trial: Controls, batches: int, least_steps: int) -> Iterator[Non
             cpu_share = workers_cpu / (workers * seconds)
         else:
             cpu_share = (loaders.loading_cpu_seconds - loading_cpu) / max(waited, 1e-9)
-        trial.reporter.update(loading=Loading(min(cpu_share, 1), caching.keeps_its_samples(main)))
+        loading = Loading(min(cpu_share, 1), caching.keeps_its_samples(main), main.worker_times.batch_seconds)
+        trial.reporter.update(loading=loading)
 
 
 def _workers_cpu_seconds() -> float:
