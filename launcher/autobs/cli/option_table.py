@@ -45,7 +45,7 @@ GROUPS = {
             "RULE", one_of(_RULES), "How the learning rate follows the size: sqrt (default), linear or none.",
             choices=tuple(_RULES)),
         "--scale-schedule": _switch("Move step budgets, warm-ups, intervals and per-step decays with the batch."),
-        "--no-switches": _switch("Leave activation checkpointing and loader workers as the script has them."),
+        "--no-switches": _switch("Leave settings such as activation checkpointing and loader workers as they are."),
         "--fast-math": _switch("Also try TF32, mixed precision, channels_last and torch.compile. They alter rounding."),
         "--recipe-gpus": Option(
             "N", whole(1, 10**6), "The script's settings are meant for N GPUs. Train that recipe on the ones here."),

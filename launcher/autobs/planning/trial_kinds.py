@@ -1,7 +1,13 @@
 """Configures each kind of trial, which is a run of the user's script that is stopped early.
 
-`discover` runs the script as written, to learn what could be gained. `confirm` runs it with new values, such as
-another batch size. Lengths are in steps and batches, so a slow machine sees as much of the script.
+A search has two kinds. `discover` runs the script at its own batch size, to learn what could be gained: first as
+written, and again with each switch (such as checkpointing off), since that changes the memory and the speed of all
+sizes. `confirm` runs it with new values, such as another batch size.
+
+A later launch may check a stored plan with one trial: `to_repeat` for the answer of the last search, and `memory_only`
+for any other plan, as on another device.
+
+Lengths are in steps and batches, so a slow machine sees as much of the script. `TrialConfig` explains each field.
 """
 
 import math
@@ -24,7 +30,7 @@ _VARYING_BATCHES = 200  # An evaluation whose batches differ in cost runs for up
 
 
 def discover(options: Options, climb: ClimbConfig | None, is_as_written: bool) -> TrialConfig:
-    """The configuration of a search's first trial, which runs these phases:
+    """The configuration of a trial at the script's own batch size, which runs these phases:
 
     1. First steps: the memory of the largest samples, and the loss and the gradient on the first weights.
     2. Inspection: the numbers that the step counter is compared with, and the state that a step changes.
@@ -33,8 +39,8 @@ def discover(options: Options, climb: ClimbConfig | None, is_as_written: bool) -
     5. Timing: the speed as written, and the wait for data.
     6. Later steps, epoch ends and later epochs: evaluations, checkpoints and all else that the script waits for.
 
-    `climb` says how far the goal has a use for other sizes. If the climb finds no faster size, the trial skips the
-    watch and most of 6, and the script is launched as written.
+    `climb` says how far the goal has a use for other sizes. If the trial has no switch (`is_as_written`), and a timed
+    climb finds no faster size, it skips the watch and most of 6, since the script's size will stay.
     """
     return replace(
         memory_only(options),
@@ -48,8 +54,8 @@ def discover(options: Options, climb: ClimbConfig | None, is_as_written: bool) -
 def confirm(options: Options, script: Script, candidate: Candidate) -> TrialConfig:
     """The configuration of a later trial, which runs `candidate`. `script` is what the earlier ones have shown.
 
-    It has the phases of `discover` but for the climb. It watches only as far as the candidate's changes call for, or as
-    an earlier trial met something.
+    It has the phases of `discover` but for the climb, and for the inspection if the goal needs no second one. It
+    watches only as far as the candidate's changes call for, or as an earlier trial met something.
     """
     earlier = [trial for _, trial in script.tried]
     # Until one trial has seen all of the script, each looks around. Later ones only go as far as any found something.
@@ -88,6 +94,9 @@ def confirm(options: Options, script: Script, candidate: Candidate) -> TrialConf
 def memory_only(options: Options) -> TrialConfig:
     """The configuration of a trial outside a search, which checks that a stored plan still fits and has its values.
 
+    It has the phases 1, 4 and 6 of `discover`, which are those that can raise the memory, and does not read the loss
+    on the first weights. The other kinds start from it.
+
     In any trial, a phase that waits for something that may never come ends after a fifth of `--trial-timeout`. The
     default goal then keeps the size, and says why.
     """
@@ -100,7 +109,7 @@ def memory_only(options: Options) -> TrialConfig:
 
 
 def to_repeat(trial: Trial) -> TrialConfig:
-    """The configuration with which a later launch repeats `trial`, to see that its answer still holds."""
+    """The configuration with which a later launch repeats `trial`, with the phases of `memory_only`."""
     config = replace(trial.config, runs=TrialConfig.runs, reads_objective=False, stops_without_a_gain=False)
     if trial.report.course.is_brief:
         return replace(config, runs=tuple(phase for phase in config.runs if not phase.traits.is_only_for_a_change))
