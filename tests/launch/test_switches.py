@@ -284,6 +284,32 @@ def test_a_wait_that_prefetched_batches_hide_in_a_trial_is_found(plain, kind):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("workers", "other_draws", "share"),
+    [(1, 0, "50%"), (3, 0, None), (3, 5, None), (0.0, 0, "67%")],
+    ids=["too few", "enough", "enough, beside another loader", "none, as a float"],
+)
+def test_the_wait_for_data_is_what_the_workers_cannot_make_in_a_step(plain, workers, other_draws, share):
+    # A step takes 8 ms, and a worker makes a batch in 16 ms.
+    setup = f"""
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self): return 8000
+            def __getitem__(self, index): return time.sleep(0.002) or rows[index % 256]
+        data, others = Slow(), []
+        import functools; DataLoader = functools.partial(DataLoader, num_workers={workers})
+        def draw_others():
+            others[:] = others or [iter(torch.utils.data.DataLoader(torch.zeros(80_000, 4), 8))]
+            return sum(next(others[0]).mean() for _ in range({other_draws}))
+    """
+    step = "time.sleep(0.007); x = x + draw_others()" if other_draws else "time.sleep(0.007)"
+    write(plain, setup=setup, step=step)
+    path = plain.root / "train.py"
+    path.write_text(path.read_text().replace(", num_workers=args.workers", ""))
+    notes = " ".join(plain.plan("train.py", *LIMIT)["notes"])
+    assert re.findall(r"waits for data (\d+%)", notes) == ([share] if share else [])
+
+
+@slow
 def test_a_dataset_that_caches_its_samples_gets_no_workers(plain):
     slots = slow_loading()
     slots["setup"] += "    import functools; Slow.__getitem__ = functools.cache(Slow.__getitem__)"

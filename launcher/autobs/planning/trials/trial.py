@@ -93,6 +93,8 @@ class Trial:
     @property
     def _deferred_wait(self) -> float:
         """The seconds that a step will wait longer than the timed ones, once the prefetched batches are used up."""
+        if self.report.data.other_loaders:  # The draws of a step may then be those of another loader.
+            return 0.0
         batch_seconds = self.report.data.loading.worker_seconds
         return max(statistics.fmean([step.drawn * batch_seconds - step.seconds for step in self.timed_steps] or [0]), 0)
 

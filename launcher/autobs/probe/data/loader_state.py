@@ -59,7 +59,7 @@ class LoaderState:
         # the GPU). `training/evaluation.py` fills this list.
         self.costs: list[tuple[int, ...]] = []
         self.is_cut = False  # Whether the trial has ended this epoch early.
-        self.worker_times = WorkerTimes(loader.num_workers)
+        self.worker_times = WorkerTimes()
 
     def saw_indices(self, indices: Any) -> None:
         """Record the indices that the sampler has given for one batch."""
@@ -174,7 +174,8 @@ class LoaderState:
             if not batches and len(self._index_counts) > 2:
                 mean = statistics.fmean(self._index_counts.elements())
         drops = bool(getattr(sampler, "drop_last", False))
-        return Loader(size, length, samples, drops, batches, mean, self.loader.num_workers, is_a_stream(self.loader))
+        workers = int(self.loader.num_workers)  # torch also accepts 0.0 and NumPy's integers.
+        return Loader(size, length, samples, drops, batches, mean, workers, is_a_stream(self.loader))
 
     @property
     def scan_ran_out_of_time(self) -> bool:
