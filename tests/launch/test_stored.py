@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 still opens. That release wrote the files in tests/stored and these names."""
+"""What users stored with a release still opens. Releases wrote the files in tests/stored, and 0.1.0 these names."""
 
 import json
 import shutil
@@ -27,9 +27,23 @@ def holds(new, old):
     return new == old
 
 
-def test_a_plan_opens_whole():
-    stored, read = json.loads(STORED_PLAN.read_text()), plan_file.read(STORED_PLAN).to_dict()
-    assert holds(read, stored)
+@pytest.mark.parametrize("suffix", ["", "-second-release", "-third-release"])
+def test_a_plan_opens_whole(suffix):
+    path = STORED_PLAN.with_name(f"plan-version-1{suffix}.json")
+    stored = json.loads(path.read_text())
+    stored.pop("private", None)  # These are a release's notes to itself, which the manual does not describe.
+    assert holds(plan_file.read(path).to_dict(), stored)
+
+
+def test_a_plan_with_switches_is_launched_as_it_was_stored(plain):
+    shutil.copy(STORED_PLAN.with_name("train_with_loader.py"), plain.root)
+    path = shutil.copy(STORED_PLAN.with_name("plan-version-1-third-release.json"), plain.root / "plan.json")
+    text = path.read_text()
+    del plain.env["OMP_NUM_THREADS"]  # The plan was made without it, so trials would check the plan first.
+    stored, plan = json.loads(text), plain.plan("train_with_loader.py", "--plan", "plan.json")
+    assert plan["command"][-4:] == ["--batch-size=16", "--lr=0.014142136", "--max-steps=1000", "--workers=1"]
+    assert all(holds(plan[key], stored[key]) for key in ("switches", "trials", "env"))
+    assert path.read_text() == text
 
 
 def test_a_settings_file_opens_whole():
