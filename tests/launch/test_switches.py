@@ -36,7 +36,7 @@ first, block, head = nn.Linear(4, 8), nn.Sequential(nn.Linear(8, 8), nn.Dropout(
 {setup}
 model = nn.ModuleList([first, block, head])
 optimizer = torch.optim.SGD(model.parameters(), getattr(args, "lr", 0.01))
-for x in DataLoader(data, args.batch_size, shuffle=not isinstance(data, IterableDataset), num_workers=args.workers):
+for x in DataLoader(data, args.batch_size, shuffle=not isinstance(data, IterableDataset), {loading}):
     if len(x) > args.room and not is_on:
         raise torch.OutOfMemoryError("out of memory")
     {step}
@@ -51,8 +51,9 @@ ON, LR = "--grad-checkpointing", "parser.add_argument('--lr', type=float, defaul
 OFF_TO_ON = {"role": "activation_checkpointing", "setting": ON, "default": False, "value": True}
 
 
-def write(project, options="", setup="", step="pass", clock=STEADY_CLOCK):
-    project.write("train.py", SCRIPT.format(options=options, setup=textwrap.dedent(setup), step=step, clock=clock))
+def write(project, options="", setup="", step="pass", clock=STEADY_CLOCK, loading="num_workers=args.workers"):
+    script = SCRIPT.format(options=options, setup=textwrap.dedent(setup), step=step, clock=clock, loading=loading)
+    project.write("train.py", script)
 
 
 def plan_of(project, *args, ours=(), **slots):
@@ -275,11 +276,9 @@ def test_a_wait_that_prefetched_batches_hide_in_a_trial_is_found(plain, kind):
                 time.sleep(0.0175 if torch.utils.data.get_worker_info() else 0)
                 return rows[index % 256]
         data, pauses = Slow(), [6]  # The first step lets the workers fill their queue.
-        import functools; DataLoader = functools.partial(DataLoader, prefetch_factor=40, num_workers=2)
     """
-    write(plain, setup=setup, step="time.sleep(pauses.pop() if pauses else 0.04)", clock="")
-    path = plain.root / "train.py"
-    path.write_text(path.read_text().replace(", num_workers=args.workers", ""))
+    step = "time.sleep(pauses.pop() if pauses else 0.04)"
+    write(plain, setup=setup, step=step, clock="", loading="num_workers=2, prefetch_factor=40")
     assert any("waits for data" in note for note in plain.plan("train.py", *LIMIT)["notes"])
 
 
@@ -296,15 +295,12 @@ def test_the_wait_for_data_is_what_the_workers_cannot_make_in_a_step(plain, work
             def __len__(self): return 8000
             def __getitem__(self, index): return time.sleep(0.002) or rows[index % 256]
         data, others = Slow(), []
-        import functools; DataLoader = functools.partial(DataLoader, num_workers={workers})
         def draw_others():
-            others[:] = others or [iter(torch.utils.data.DataLoader(torch.zeros(80_000, 4), 8))]
+            others[:] = others or [iter(DataLoader(torch.zeros(80_000, 4), 8))]
             return sum(next(others[0]).mean() for _ in range({other_draws}))
     """
     step = "time.sleep(0.007); x = x + draw_others()" if other_draws else "time.sleep(0.007)"
-    write(plain, setup=setup, step=step)
-    path = plain.root / "train.py"
-    path.write_text(path.read_text().replace(", num_workers=args.workers", ""))
+    write(plain, setup=setup, step=step, loading=f"num_workers={workers}")
     notes = " ".join(plain.plan("train.py", *LIMIT)["notes"])
     assert re.findall(r"waits for data (\d+%)", notes) == ([share] if share else [])
 
